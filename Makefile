@@ -1,0 +1,33 @@
+BIN := .venv/bin
+PYTHON ?= python
+
+.PHONY: demo run test lint browser
+
+demo: .venv/installed
+	$(BIN)/python -m openllm demo
+
+run: .venv/installed
+	$(BIN)/python app.py
+
+test: lint browser
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+# The page's tests drive a real Chromium.
+browser:
+	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| { echo "Install Chromium, or name its program in CHROMIUM."; exit 1; }
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

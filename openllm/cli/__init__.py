@@ -1,0 +1,45 @@
+"""The command line: parse, call down, print. Results go to stdout, everything else to stderr."""
+
+import logging
+import os
+import sys
+
+from tqdm import tqdm
+
+from openllm.cli.parser import make_parser
+from openllm.errors import explain
+
+
+class Console(logging.Handler):
+    """Writes above the progress bar, and leaves out what the bar already shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() and not getattr(record, "in_bar", False):
+            tqdm.write(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), sys.stderr)
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Returns the exit status."""
+    options = vars(make_parser().parse_args(arguments))
+    package, console = logging.getLogger("openllm"), Console(logging.INFO)
+    package.setLevel(logging.DEBUG)
+    package.propagate = False
+    package.addHandler(console if os.environ.get("RANK", "0") == "0" else logging.NullHandler())
+    try:
+        options.pop("command")(options)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        return getattr(error, "exit_status", 1)
+    finally:
+        package.removeHandler(console)
+    return 0
+
+
+def main() -> None:
+    sys.exit(run())

@@ -1,0 +1,167 @@
+"""What each command does. Its docstring is its help, and it imports only what it needs, since torch takes seconds."""
+
+import json
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from openllm.config import DEMO, Settings, make_settings, read_settings_file
+from openllm.errors import UserError
+from openllm.run import ACTIVE, Run
+
+if TYPE_CHECKING:
+    from openllm.models.interface import LanguageModel
+
+Options = dict[str, Any]
+
+
+def show(value: Any) -> None:
+    print(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def show_run(run: Run | None) -> None:
+    if run:
+        show(run.status() | {"output": str(run.path)})
+
+
+def settings_from(options: Options) -> Settings:
+    stored = read_settings_file(options["config"]) if options.get("config") else {}
+    return make_settings(stored, {name: value for name, value in options.items() if name in Settings.model_fields})
+
+
+def load_model(options: Options) -> tuple["LanguageModel", Settings]:
+    adapted = {"method": "lora"} if options.keys() & {"adapter", "quantize"} else {}
+    settings = settings_from(options | adapted)
+    from openllm.data.corpus import with_row_formats
+    from openllm.models.device import choose_device
+    from openllm.models.load import check_chat_template, load_base
+    from openllm.models.methods import apply_method
+    from openllm.training.demo import make_base_if_named
+
+    device = choose_device(settings.device)
+    make_base_if_named(settings)
+    model = load_base(settings, device)
+    check_chat_template(model.tokenizer, settings)
+    if settings.adapter:
+        apply_method(model, settings)
+    return model.to(device) if settings.quantize == "none" else model, with_row_formats(settings)
+
+
+def train(options: Options) -> None:
+    """Run a job in the foreground."""
+    from openllm.training.start import start
+
+    show_run(start(settings_from(options)))
+
+
+def demo(options: Options) -> None:
+    """Make a tiny base and continue it on other text, with no network or account."""
+    train(DEMO | options)
+
+
+def plan(options: Options) -> None:
+    """Time a few real steps, and print what the run would cost."""
+    settings = settings_from(options)
+    from openllm.training.plan import plan
+
+    show(plan(settings))
+
+
+def resume(options: Options) -> None:
+    """Go on from a run folder, or from the Hub alone."""
+    from openllm.training.start import resume
+
+    show_run(resume(options.pop("run"), options.pop("output", None), options))
+
+
+def stop(options: Options) -> None:
+    """End a run after its current step, with a checkpoint and a model."""
+    run = Run.existing(options["run"])
+    if run.status()["status"] in ACTIVE:
+        run.stop_path.touch()
+    while run.status()["status"] in ACTIVE:
+        time.sleep(0.2)
+    show_run(run)
+
+
+def publish(options: Options) -> None:
+    """Upload a finished or stopped run."""
+    from openllm.results.publish import publish
+
+    run = Run.existing(options["run"])
+    publish(run, options["push_to"], options.get("public", False), options.get("overwrite", False))
+    show_run(run)
+
+
+def evaluate(options: Options) -> None:
+    """Print a model's loss on some text."""
+    model, settings = load_model(options)
+    from openllm.evaluate import evaluate
+
+    show(evaluate(model, settings, options["predictions"], options["max_new_tokens"]))
+
+
+def generate(options: Options) -> None:
+    """Print a prompt's continuation, as it comes."""
+    model, settings = load_model(options)
+    from openllm.generate import Sampling, continuation
+
+    sampling = Sampling(
+        options["max_new_tokens"], options["temperature"], options["top_k"], options["top_p"], settings.seed
+    )
+    for piece in continuation(model, options["prompt"], sampling, settings.chat_template):
+        print(piece, end="", flush=True)
+    print()
+
+
+def inspect(options: Options) -> None:
+    """Print a report on some data, or every document in it."""
+    from openllm.data import report
+    from openllm.data.columns import Reading
+    from openllm.data.corpus import with_row_formats
+    from openllm.data.sources import open_source
+
+    settings, encoder = with_row_formats(settings_from(options)), None
+    source = open_source(settings.data, Reading(settings))
+    if options["dump"]:
+        sys.stdout.writelines(report.dump(source))
+        return
+    if "base" in options:
+        if settings.is_new:
+            raise UserError("scratch has no tokenizer yet. Leave --base out, or name a trained model.")
+        from openllm.models.load import load_encoder
+        from openllm.training.demo import make_base_if_named
+
+        make_base_if_named(settings)
+        encoder = load_encoder(settings)
+    show(report.report(source, settings, encoder))
+
+
+def merge(options: Options) -> None:
+    """Fold adapters into a plain model."""
+    from openllm.results.export import merge
+
+    merge(settings_from(options), options["adapters"], options["folder"])
+    show({"output": str(options["folder"].resolve())})
+
+
+def serve(_: Options) -> None:
+    """Serve the page."""
+    from openllm.web.server import serve
+
+    serve()
+
+
+def deploy(options: Options) -> None:
+    """Create or update the hosted Space, and print its address."""
+    from openllm.hub.space import deploy
+
+    variables = {}
+    if options["allow"]:
+        variables["OPENLLM_ALLOWED_USERS"] = ",".join(options["allow"])
+    if options["pause"] is not None:
+        variables["OPENLLM_AUTO_PAUSE"] = str(int(options["pause"]))
+    url = deploy(
+        options["space"], options["sdk"], options["hardware"], variables, options["with_token"], options["overwrite"]
+    )
+    show({"space": options["space"], "url": url})

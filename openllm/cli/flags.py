@@ -1,0 +1,37 @@
+"""Flags made from the settings object."""
+
+import argparse
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from openllm.config import Settings, flag, kind_of, placement_of
+
+
+def json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"this is not JSON ({error})") from None
+
+
+def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], required: Iterable[str] = ()) -> None:
+    """Only the flags that are given show up in the result, as text: the settings object converts and checks them."""
+    names, groups = list(names), {}
+    for name in names:
+        field, kind = Settings.model_fields[name], kind_of(name)
+        options: dict[str, Any] = {
+            "switch": {"action": argparse.BooleanOptionalAction},
+            "list": {"action": "extend", "nargs": "+", "metavar": "X"},
+            "mapping": {"type": json_object, "metavar": "JSON"},
+            "choice": {"choices": getattr(field.annotation, "__args__", None)},
+        }.get(kind, {"metavar": "N" if kind == "number" else "X"})
+        shown = " ".join(map(str, field.default)) if kind == "list" else field.default
+        default = f" (default: {shown})" if shown and name not in required else ""
+        title = placement_of(name).group if len(names) > 20 else "settings"
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        description = f"{field.description}{default}".replace("%", "%%")
+        groups[title].add_argument(
+            flag(name), default=argparse.SUPPRESS, required=name in required, help=description, **options
+        )

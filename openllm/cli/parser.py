@@ -1,0 +1,126 @@
+"""The commands and their arguments."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import openllm
+from openllm.cli import commands
+from openllm.cli.flags import add_settings
+from openllm.config import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS, Settings, flag
+
+LOADING = ("base", "tokenizer", "trust_remote_code")
+RUNNING = ("adapter", "quantize", "device")
+
+
+def within(kind: Callable[[str], Any], lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not lowest <= (value := kind(text)) <= highest:
+            raise argparse.ArgumentTypeError(f"it must be from {lowest:g} to {highest:g}")
+        return value
+
+    return number
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("openllm-space", description="Continue the pretraining of a language model.")
+    parser.add_argument("--version", action="version", version=openllm.__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable[[dict[str, Any]], None]) -> argparse.ArgumentParser:
+        # Without abbreviations, a new flag can never break a script.
+        added = subparsers.add_parser(
+            function.__name__, help=function.__doc__, description=function.__doc__, allow_abbrev=False
+        )
+        added.set_defaults(command=function)
+        return added
+
+    for job in map(command, (commands.train, commands.plan)):
+        job.add_argument(
+            "--config", type=Path, metavar="FILE", help="Settings from a file, such as a run's config.json; flags win"
+        )
+        add_settings(job, Settings.model_fields)
+
+    add_settings(command(commands.demo), ["output"])
+
+    resume = command(commands.resume)
+    resume.add_argument("run", metavar="RUN_OR_REPO", help="A run folder, or OWNER/NAME")
+    resume.add_argument("--steps", type=within(int, 1), default=argparse.SUPPRESS, metavar="N", help="A new total")
+    moved = resume.add_argument_group("where things are now, if they have moved")
+    for name in ("base", *DATA_SETTINGS):
+        count = None if name == "base" else "+"
+        moved.add_argument(flag(name), nargs=count, default=argparse.SUPPRESS, metavar="PATH")
+    add_settings(
+        resume,
+        ["output", "device", "precision", "parallel", "batch_size", "gradient_checkpointing", "trust_remote_code"],
+    )
+
+    command(commands.stop).add_argument("run", metavar="RUN", help="The run folder")
+
+    publish = command(commands.publish)
+    publish.add_argument("run", metavar="RUN", help="The run folder")
+    publish.add_argument("--push-to", metavar="REPO", help="OWNER/NAME or auto; by default the run's own repo, or auto")
+    add_settings(publish, ["public", "overwrite"])
+
+    evaluate = command(commands.evaluate)
+    add_settings(
+        evaluate,
+        [*LOADING, *RUNNING, *READING_SETTINGS, *PAIR_SETTINGS, "eval_tokens", "batch_size"],
+        required=["base", "data"],
+    )
+    evaluate.add_argument(
+        "--predictions", type=Path, metavar="FILE", help="For pairs: write generated responses here, and score them"
+    )
+    evaluate.add_argument(
+        "--max-new-tokens", type=within(int, 1), default=100, metavar="N", help="Longest prediction (default: 100)"
+    )
+
+    generate = command(commands.generate)
+    add_settings(generate, [*LOADING, *RUNNING, "chat_template", "seed"], required=["base"])
+    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    generate.add_argument("--max-new-tokens", type=within(int, 1), default=100, metavar="N", help="(default: 100)")
+    generate.add_argument(
+        "--temperature", type=within(float, 0, 100), default=0.7, metavar="X", help="0 is greedy (default: 0.7)"
+    )
+    generate.add_argument("--top-k", type=within(int, 0), default=40, metavar="N", help="0 is no limit (default: 40)")
+    generate.add_argument("--top-p", type=within(float, 0.001, 1), default=1.0, metavar="X", help="(default: 1)")
+
+    inspect = command(commands.inspect)
+    add_settings(
+        inspect, [*READING_SETTINGS, *PAIR_SETTINGS, "tokenizer", "trust_remote_code", "seq_len"], required=["data"]
+    )
+    inspect.add_argument(
+        "--base", default=argparse.SUPPRESS, metavar="X", help="Count tokens with this model's tokenizer"
+    )
+    inspect.add_argument("--dump", action="store_true", help="Print every document as read, as JSON Lines")
+
+    merge = command(commands.merge)
+    add_settings(merge, LOADING, required=["base"])
+    merge.add_argument(
+        "--adapter", dest="adapters", action="extend", nargs="+", required=True, metavar="X", help="In order"
+    )
+    merge.add_argument("--output", dest="folder", type=Path, required=True, metavar="DIR")
+
+    command(commands.serve)
+
+    deploy = command(commands.deploy)
+    deploy.add_argument("space", metavar="OWNER/SPACE")
+    deploy.add_argument(
+        "--sdk", choices=("docker", "gradio"), default="docker", help="docker needs a paid plan (default: docker)"
+    )
+    deploy.add_argument("--hardware", metavar="NAME", help="Such as cpu-upgrade or t4-small; paid by the hour")
+    deploy.add_argument(
+        "--with-token",
+        action="store_true",
+        help="Store your token as the HF_TOKEN secret, so that runs resume by themselves",
+    )
+    deploy.add_argument("--allow", nargs="+", metavar="USER", help="Who else may start runs; * is anyone signed in")
+    deploy.add_argument(
+        "--pause",
+        action=argparse.BooleanOptionalAction,
+        help="Pause paid hardware once the model is on the Hub (default: yes)",
+    )
+    deploy.add_argument("--overwrite", action="store_true", help="Replace another app that the Space holds")
+    return parser

@@ -1,0 +1,1 @@
+"""files -> rows -> passages -> windows of tokens -> packed sequences -> steps. Nothing here imports torch."""

@@ -1,0 +1,161 @@
+"""From a table's rows to passages: which columns hold the text, and how a row is rendered."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from openllm.config import Settings
+from openllm.data import limits
+from openllm.data.files import check_row_size
+from openllm.data.passages import Passage, cut
+from openllm.errors import UserError
+
+Row = tuple[int, dict[str, Any]]  # with the number of its line or row
+SAMPLE_ROWS = 100
+WORDS = re.compile(r"[^\W\d_]{2}")
+IDENTIFIER = re.compile(r"[!-~]*\d[!-~]*")
+MARK = re.compile(r"%([^%\n]+)%")
+SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant"}
+CONVERSATION_COLUMNS = ("messages", "conversations")
+
+
+def normalise(column: str) -> str:
+    return column.strip().casefold()
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a source."""
+
+    settings: Settings
+    # Earlier material need not have the new data's columns: without them, it is read as plain text.
+    earlier: bool = False
+
+    @property
+    def passage_size(self) -> int:
+        # Twice this stays whole, and 16 characters a token is more than text reaches: what fits is never cut.
+        return 8 * (self.settings.seq_len or 512)
+
+    @property
+    def columns(self) -> set[str]:
+        """The names by which a header can be recognised."""
+        settings = self.settings
+        templated = (name for key in settings.row_formats for name in key.split(","))
+        named = (settings.text_column, settings.prompt_column, settings.response_column, *templated)
+        return {normalise(name) for name in (*named, "text" if self.earlier else None) if name}
+
+
+class BrokenRowError(Exception):
+    pass
+
+
+def value_of(row: dict[str, Any], column: str) -> Any:
+    if column in row:
+        return row[column]
+    return next((value for name, value in row.items() if normalise(name) == normalise(column)), None)
+
+
+def text_of(row: dict[str, Any], column: str) -> str:
+    value = value_of(row, column)
+    if isinstance(value, list | dict | bytes):
+        raise BrokenRowError(f"{column!r} holds a {type(value).__name__}, not text. Make it a string")
+    return "" if value is None else str(value)
+
+
+def is_prose(value: Any) -> bool:
+    return isinstance(value, str) and bool(WORDS.search(value)) and not IDENTIFIER.fullmatch(value)
+
+
+def render_template(formats: dict[frozenset[str], str], row: dict[str, Any]) -> list[Passage]:
+    values = {column: text for column in frozenset().union(*formats) if (text := text_of(row, column)).strip()}
+    if not values:
+        return []
+    if (template := formats.get(frozenset(values))) is None:
+        raise BrokenRowError(f"no format fits its filled columns. Add one with the key {','.join(sorted(values))!r}")
+    return [Passage(MARK.sub(lambda mark: values.get(normalise(mark[1]), mark[0]), template))]
+
+
+def render_conversation(turns: Any) -> list[Passage]:
+    """One passage for each of the assistant's turns, with all that came before as its prompt."""
+    try:
+        messages = [
+            {"role": turn["role"], "content": turn["content"]}
+            if "role" in turn
+            else {"role": SHARE_GPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+            for turn in turns or []
+        ]
+        answers = [
+            at for at, turn in enumerate(messages) if at and turn["content"].strip() and turn["role"] == "assistant"
+        ]
+    except (KeyError, TypeError, AttributeError):
+        raise BrokenRowError(
+            "the conversation is malformed. Give a list of objects with a role and a content"
+        ) from None
+    return [Passage(messages[at]["content"], prompt=messages[:at]) for at in answers]
+
+
+def choose_renderer(name: str, sample: list[Row], reading: Reading) -> Callable[[dict[str, Any]], list[Passage]]:
+    settings = reading.settings
+    columns = list(dict.fromkeys(column for _, row in sample for column in row))
+    present = set(map(normalise, columns))
+
+    def has(*wanted: str) -> bool:
+        return set(map(normalise, wanted)) <= present
+
+    def refuse(problem: str, flag: str) -> UserError:
+        return UserError(f"{name} {problem}. Its columns are {', '.join(map(repr, columns))}. Choose with {flag}.")
+
+    prompt, response = settings.prompt_column, settings.response_column
+    formats = {frozenset(map(normalise, key.split(","))): template for key, template in settings.row_formats.items()}
+    if formats and any(has(*key) for key in formats):
+        return lambda row: render_template(formats, row)
+    if prompt and response and has(prompt, response):
+        return lambda row: [Passage(text_of(row, response), prompt=text_of(row, prompt))]
+    if settings.chat_template and not prompt:
+        for column in filter(has, (*CONVERSATION_COLUMNS, settings.text_column)):
+            if any(isinstance(value_of(row, column), list) for _, row in sample):
+                return lambda row, column=column: render_conversation(value_of(row, column))  # type: ignore[misc]
+    if not reading.earlier:
+        if formats:
+            raise refuse("has none of the formats' columns", "the keys of --format-file")
+        if settings.has_pairs:
+            raise refuse("lacks the columns of a pair or a conversation", "--prompt-column and --response-column")
+        if not has(settings.text_column) and settings.text_column != "text":
+            raise refuse(f"has no column {settings.text_column!r}", "--text-column")
+    named = [wanted for wanted in (settings.text_column, "text") if has(wanted)]
+    prose = [column for column in columns if any(is_prose(row.get(column)) for _, row in sample)]
+    candidates = named[:1] or (columns if len(columns) == 1 else prose)
+    if len(candidates) != 1:
+        raise refuse("has no column 'text', and not just one that holds text", "--text-column")
+    return lambda row: [Passage(text_of(row, candidates[0]))]
+
+
+def from_rows(name: str, unit: str, rows: Iterable[Row], reading: Reading, skipped: Counter[str]) -> Iterator[Passage]:
+    """`unit` is what the rows' numbers count: "line" or "row"."""
+    rows, sample, characters = iter(rows), [], 0
+    for number, row in rows:
+        if not row:
+            skipped["empty rows"] += 1
+            continue
+        sample.append((number, row))
+        characters += sum(len(value) for value in row.values() if isinstance(value, str))
+        if len(sample) == SAMPLE_ROWS or characters > limits.ROW_CHARACTERS:
+            break
+    if not sample:
+        return
+    render, size = choose_renderer(name, sample, reading), reading.passage_size
+    for number, row in itertools.chain(sample, rows):
+        try:
+            passages = render(row)
+        except BrokenRowError as error:
+            raise UserError(f"{name}, {unit} {number}: {error}.") from None
+        if not passages or not passages[0].text or passages[0].text.isspace():
+            skipped["empty rows"] += 1
+        elif passages[0].prompt is None and len(text := passages[0].text) > 2 * size:
+            check_row_size(f"{name}, {unit} {number}", len(text))
+            yield from cut(text, size)
+        else:
+            yield from passages

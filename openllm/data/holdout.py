@@ -1,0 +1,102 @@
+"""Which text is held out. It depends on the text alone, so a repeat can never fall on the other side."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import xxhash
+
+from openllm.data.passages import LEAD_IN_CHARACTERS, Passage
+from openllm.data.sources import Source
+from openllm.errors import UserError
+
+KEYS = 2**64
+SHORTEST_UNIT = 100  # characters; headings and closing brackets repeat everywhere, and prove nothing
+SEARCH_CHARACTERS = 50 * 10**6
+FEWEST_UNITS = 5  # below this, the verdict can give no interval
+
+
+def key_of(passage: Passage) -> int:
+    prompt = passage.prompt
+    # All turns of one conversation go together, as do all responses to one prompt.
+    text = (
+        next((turn["content"] for turn in prompt if turn["role"] == "user"), "") if isinstance(prompt, list) else prompt
+    )
+    return xxhash.xxh3_64_intdigest(" ".join((text or passage.text).split()).encode())
+
+
+def units_of(passage: Passage) -> list[Passage]:
+    """What is held out as one: a document, or within a long one a paragraph, which may recur in other company."""
+    if passage.is_whole:
+        return [passage]
+    texts = [""]
+    for paragraph in re.split(r"(?<=\S)(?=\n\n)" if "\n\n" in passage.text.strip() else r"(?<=\S)(?=\n)", passage.text):
+        joins = len(paragraph) < SHORTEST_UNIT and len(texts[-1]) < 4 * SHORTEST_UNIT
+        if not joins:
+            texts.append("")
+        texts[-1] += paragraph
+        if len(paragraph) >= SHORTEST_UNIT:
+            texts.append("")
+    texts = list(filter(None, texts))
+    befores = [passage.before, *(text[-LEAD_IN_CHARACTERS:] for text in texts)]
+    return [Passage(text, befores[at], passage.ends and at == len(texts) - 1) for at, text in enumerate(texts)]
+
+
+def can_hold_out(unit: Passage) -> bool:
+    return unit.is_whole or len(unit.text) >= SHORTEST_UNIT
+
+
+@dataclass(frozen=True)
+class HoldOut:
+    share: float
+    keys: frozenset[int] = frozenset()  # the text of the evaluation sets, wherever else it turns up
+
+    def holds(self, unit: Passage) -> bool:
+        return can_hold_out(unit) and ((key := key_of(unit)) < self.share * KEYS or key in self.keys)
+
+    def trainable(self, passage: Passage) -> Iterator[Passage]:
+        for held, group in itertools.groupby(units_of(passage), self.holds):
+            if not held:
+                units = list(group)
+                yield units[0]._replace(text="".join(unit.text for unit in units), ends=units[-1].ends)
+
+
+def automatic_share(characters: int | None) -> float:
+    return round(min(0.05, max(0.01, 400_000 / characters)), 3) if characters else 0.01
+
+
+def scattered(source: Source) -> Iterator[Passage]:
+    """The passages in an order that samples the whole source, and is the same in every run."""
+    shuffler = random.Random(0)
+    for shard in shuffler.sample(source.shards, len(source.shards)):
+        parts = shard()
+        for part in shuffler.sample(parts, len(parts)):
+            yield from part()
+
+
+def held_out(source: Source, share: float) -> Iterator[Passage]:
+    """The distinct held-out units, for as long as the caller wants more."""
+    found: set[tuple[int, str]] = set()
+    others: dict[int, Passage] = {}
+    characters = 0
+    for unit in filter(can_hold_out, (unit for passage in scattered(source) for unit in units_of(passage))):
+        characters += len(unit.text)
+        if characters > SEARCH_CHARACTERS and found:
+            return
+        if (key := key_of(unit)) >= share * KEYS:
+            if len(others) < 1000:
+                others[key] = unit
+        elif (identity := (key, " ".join(unit.text.split()))) not in found:
+            found.add(identity)
+            yield unit
+    distinct = len(found) + len(others)
+    if distinct < 2 or not others:
+        raise UserError(
+            f"{source.label} is too small to hold any text out for evaluation. Add more text, cut it into more "
+            "documents with --split-on paragraph or line, or give held-out text with --eval-data."
+        )
+    # By chance, small data may have too little under the share.
+    wanted = max(1, min(FEWEST_UNITS, distinct // 10))
+    yield from (others[key] for key in sorted(others)[: max(0, wanted - len(found))])

@@ -1,0 +1,166 @@
+"""One way to call the Hub: with a timeout, retried while the fault may pass, and explained when it will not."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub.utils._http import default_client_factory
+
+from openllm.errors import UserError, first_line
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 60
+LONGEST_PAUSE_SECONDS = 60
+# Multiples of the patience for ordinary calls: the more work is at stake, the longer we keep trying.
+UPLOAD_PATIENCE, STREAM_PATIENCE = 4, 40
+TOKEN_CURE = "Set HF_TOKEN to a token with write access from huggingface.co/settings/tokens, or sign in again."
+
+waiting = logging.getLogger("openllm.waiting")  # the panel shows its last message; an empty one clears it
+
+
+class HubError(UserError):
+    def __init__(self, message: str, status: int | None = None, passing: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.passing = status, passing
+
+    @property
+    def not_found(self) -> bool:
+        return self.status == 404
+
+
+def add_timeout(request: httpx2.Request) -> None:
+    # The library passes timeout=None call by call, which would override a default set on the client.
+    given = request.extensions.get("timeout", {})
+    phases = ("connect", "read", "write", "pool")
+    request.extensions["timeout"] = {phase: given.get(phase) or TIMEOUT_SECONDS for phase in phases}
+
+
+def report_trouble(response: httpx2.Response) -> None:
+    # The library retries some calls by itself, out of sight of `call`.
+    if is_passing_status(response.status_code):
+        waiting.info(f"Waiting for the Hub, which answered {response.status_code}.")
+
+
+def make_client() -> httpx2.Client:
+    client = default_client_factory()
+    client.event_hooks["request"].append(add_timeout)
+    client.event_hooks["response"].append(report_trouble)
+    return client
+
+
+huggingface_hub.set_client_factory(make_client)
+
+
+def is_passing_status(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 507)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def diagnose(error: BaseException, action: str) -> HubError | None:
+    """What went wrong on the network, found under the libraries' wrappers; None if the fault lies elsewhere."""
+    failed = f"Could not {action}"
+    for cause in causes(error):
+        if isinstance(cause, HubError):
+            return cause
+        if isinstance(cause, errors.LocalTokenNotFoundError):
+            return HubError(f"{failed}: there is no token. {TOKEN_CURE}", 401)
+        if isinstance(cause, errors.HFValidationError):
+            return HubError(f"{failed}: that is not a valid name. Use OWNER/NAME, in letters, digits, - _ and .")
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return HubError(f"{failed}: HF_HUB_OFFLINE is set. Unset it, or use a local folder.")
+        if isinstance(cause, errors.HfHubHTTPError | httpx2.HTTPStatusError):
+            return diagnose_reply(cause, failed)
+        if isinstance(cause, httpx2.TransportError | ConnectionError | TimeoutError):
+            message = f"{failed}: the Hub cannot be reached ({first_line(cause)}). Check the network and try again."
+            return HubError(message, passing=True)
+    return None
+
+
+def diagnose_reply(error: errors.HfHubHTTPError | httpx2.HTTPStatusError, failed: str) -> HubError:
+    status = error.response.status_code
+    said = getattr(error, "server_message", None) or error.response.reason_phrase
+    if isinstance(error, errors.GatedRepoError):
+        cure = "Ask for access on its page on the Hub, and set HF_TOKEN to a token of that account, or sign in."
+        return HubError(f"{failed}: the repo is gated. {cure}", 403)
+    if isinstance(error, errors.RevisionNotFoundError):
+        return HubError(f"{failed}: the repo has no such branch, tag or commit. Check the name after the @.", 404)
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+        cure = "Check the name; for a private repo, set HF_TOKEN to a token with access to it, or sign in."
+        return HubError(f"{failed}: it does not exist, or it is private. {cure}", 404)
+    if is_passing_status(status):
+        return HubError(f"{failed}: the Hub keeps answering {status} ({said}). Try again later.", status, passing=True)
+    if status in (402, 413, 507) or any(word in said.lower() for word in ("quota", "storage")):
+        return HubError(f"{failed}: the storage quota is full ({said}). Free some space on the Hub.", status)
+    if status == 401:
+        return HubError(f"{failed}: the token is invalid or has expired. {TOKEN_CURE}", status)
+    if status == 403:
+        cure = "Check the owner's name, and use a token that has access there (write access, to upload)."
+        return HubError(f"{failed}: the Hub refused ({said}). {cure}", status)
+    return HubError(f"{failed}: the Hub answered {status} ({said}). Check the name and try again.", status)
+
+
+def call(action: str, request: Callable[[], T], patience: float = 1) -> T:
+    """`request()`, which must be safe to repeat. `action` completes the sentence "Could not …"."""
+    deadline = time.monotonic() + patience * float(os.environ.get("OPENLLM_HUB_PATIENCE_SECONDS", "30"))
+    pause = 0.5
+    try:
+        while True:
+            try:
+                return request()
+            except Exception as error:
+                problem = diagnose(error, action)
+                if problem is None or problem is error:
+                    raise
+                if not problem.passing or time.monotonic() > deadline:
+                    raise problem from None
+            waiting.info(f"Waiting for the Hub, to {action}. Next try in {pause:g} s.")
+            time.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+    finally:
+        waiting.info("")
+
+
+def whoami(token: str | None = None) -> dict[str, Any]:
+    return call("check the token", lambda: huggingface_hub.whoami(token or huggingface_hub.get_token(), cache=True))
+
+
+def url_of(repo_id: str, kind: str = "model") -> str:
+    return f"{huggingface_hub.constants.ENDPOINT}/{'' if kind == 'model' else kind + 's/'}{repo_id}"
+
+
+def files_under(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def commit(
+    repo_id: str,
+    files: Mapping[str, Path | bytes],
+    title: str,
+    *,
+    branch: str = "main",
+    kind: str = "model",
+    only: bool,
+) -> str:
+    """Add `files` in one commit, and return its hash. With `only`, whatever else the branch held is removed."""
+
+    def attempt() -> str:
+        held = HfApi().list_repo_files(repo_id, revision=branch, repo_type=kind) if only else []
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
+            *(CommitOperationAdd(name, content) for name, content in files.items()),
+            *(CommitOperationDelete(name) for name in held if name not in files and name != ".gitattributes"),
+        ]
+        return HfApi().create_commit(repo_id, operations, commit_message=title, revision=branch, repo_type=kind).oid
+
+    return call(f"upload to {repo_id}", attempt, UPLOAD_PATIENCE)

@@ -1,0 +1,82 @@
+"""Creating, updating and pausing the Space that hosts the page."""
+
+from importlib import metadata
+from pathlib import Path
+
+import yaml
+from huggingface_hub import HfApi, SpaceHardware, get_token
+
+import openllm
+from openllm.errors import UsageError, UserError
+from openllm.hub import destination
+from openllm.hub.client import HubError, call, commit, files_under, url_of
+
+PACKAGE = Path(openllm.__file__).parent
+TOP_FILES = ("app.py", "requirements.txt", "Dockerfile", "README.md")
+CPU_TORCH = "--extra-index-url https://download.pytorch.org/whl/cpu\n"
+
+
+def space_files(sdk: str, gpu: bool) -> dict[str, Path | bytes]:
+    # A wheel carries copies of the top files; a checkout has them beside the package.
+    top = PACKAGE / "space" if (PACKAGE / "space").is_dir() else PACKAGE.parent
+    files: dict[str, Path | bytes] = {name: top / name for name in TOP_FILES}
+    for name, path in files_under(PACKAGE).items():
+        if name.endswith((".py", ".css")) and not name.startswith("space/"):
+            files[f"openllm/{name}"] = path
+    if sdk == "gradio":
+        _, front_matter, body = (top / "README.md").read_text(encoding="utf-8").split("---\n", 2)
+        fields = yaml.safe_load(front_matter)
+        del fields["app_port"], files["Dockerfile"]
+        fields |= {
+            "sdk": sdk,
+            "sdk_version": metadata.version("gradio"),
+            "python_version": "3.11",
+            "app_file": "app.py",
+        }
+        files["README.md"] = f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---\n{body}".encode()
+        files["requirements.txt"] = (("" if gpu else CPU_TORCH) + (top / "requirements.txt").read_text()).encode()
+    return files
+
+
+def check_is_ours(space_id: str) -> None:
+    try:
+        held = set(call(f"look at {space_id}", lambda: HfApi().list_repo_files(space_id, repo_type="space")))
+    except HubError as error:
+        if error.not_found:
+            return
+        raise
+    if "openllm/__init__.py" not in held and held - destination.BLANK_REPO:
+        raise UserError(f"The Space {space_id} holds another app. Choose another name, or pass --overwrite.")
+
+
+def deploy(
+    space_id: str, sdk: str, hardware: str | None, variables: dict[str, str], with_token: bool, overwrite: bool
+) -> str:
+    """Returns the Space's address. Whatever is not given stays as the Space has it."""
+    destination.check_token(space_id)
+    if hardware and hardware not in (known := [kind.value for kind in SpaceHardware]):
+        raise UsageError(f"There is no hardware {hardware!r}. Choose from {', '.join(known)}.")
+    if not overwrite:
+        check_is_ours(space_id)
+    api, action = HfApi(), f"set up the Space {space_id}"
+    try:
+        call(action, lambda: api.create_repo(space_id, repo_type="space", space_sdk=sdk, private=True, exist_ok=True))
+    except HubError as error:
+        hint = " A Docker Space needs a paid plan; --sdk gradio does not." if sdk == "docker" else ""
+        raise UserError(f"{error}{hint}") from None
+    gpu = bool(hardware) and not str(hardware).startswith("cpu")
+    if hardware:
+        variables = variables | {"TORCH_BUILD": "cuda" if gpu else "cpu"}
+        call(action, lambda: api.request_space_hardware(space_id, SpaceHardware(hardware)))
+    for name, value in variables.items():
+        call(action, lambda name=name, value=value: api.add_space_variable(space_id, name, value))  # type: ignore[misc]
+    if with_token:
+        call(action, lambda: api.add_space_secret(space_id, "HF_TOKEN", str(get_token())))
+    build = call(action, lambda: api.get_space_variables(space_id)).get("TORCH_BUILD")
+    files = space_files(sdk, gpu=build is not None and build.value == "cuda")
+    commit(space_id, files, f"Deploy openllm-space {openllm.__version__}", kind="space", only=True)
+    return url_of(space_id, "space")
+
+
+def pause(space_id: str, token: str) -> None:
+    call(f"pause the Space {space_id}", lambda: HfApi(token=token).pause_space(space_id))

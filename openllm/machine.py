@@ -1,0 +1,99 @@
+"""What this machine, or its container, really has. Nothing here imports torch."""
+
+import ctypes
+import math
+import os
+import platform
+import re
+import resource
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+DOLLARS_PER_HOUR = {"a100": 2.50, "a10g": 1.00, "l4": 0.80, "t4": 0.40}
+UPGRADED_CPU_DOLLARS_PER_HOUR = 0.03
+
+
+def read_numbers(*names: str) -> list[int]:
+    """The positive numbers in these cgroup files. A limit that is not set gives none."""
+    words = [word for name in names if (CGROUP / name).exists() for word in (CGROUP / name).read_text().split()]
+    return [int(word) for word in words if word.isdigit()]
+
+
+def cpu_cores() -> int:
+    limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits = [min(len(os.sched_getaffinity(0)), os.cpu_count() or 1 if in_space() else limits[0])]
+    for quota in (read_numbers("cpu.max"), read_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
+        if len(quota) == 2:
+            limits.append(quota[0] / quota[1])
+    if re.fullmatch(r"\d+(\.\d+)?", cores := os.environ.get("CPU_CORES", "")):
+        limits.append(float(cores))
+    return max(1, math.floor(min(limits)))
+
+
+def free_memory_bytes() -> int:
+    limits = read_numbers("memory.max", "memory/memory.limit_in_bytes")
+    if stated := re.fullmatch(r"([\d.]+) ?([MG])i?B?", os.environ.get("MEMORY", "")):
+        limits.append(int(float(stated[1]) * {"M": 2**20, "G": 2**30}[stated[2]]))
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
+
+
+def peak_memory_bytes() -> int:
+    if platform.system() == "Linux":  # where getrusage would count the parent's peak too
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing large blocks back to the kernel, which would fault them in again at every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+@cache
+def gpu_names() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(
+        ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True, check=False
+    )
+    names = listing.stdout.splitlines() if listing.returncode == 0 else []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return names if visible is None else names[: len([device for device in visible.split(",") if device])]
+
+
+def describe() -> str:
+    if gpus := gpu_names():
+        return f"{len(gpus)} × {gpus[0]}"
+    return (
+        "Apple GPU" if (platform.system(), platform.machine()) == ("Darwin", "arm64") else f"CPU, {cpu_cores()} cores"
+    )
+
+
+def in_space() -> bool:
+    return bool(os.environ.get("SPACE_ID"))
+
+
+def on_paid_hardware() -> bool:
+    return in_space() and dollars_per_hour() != 0
+
+
+def dollars_per_hour() -> float | None:
+    """What this Space's hardware costs, or None where the price is not known."""
+    if not in_space():
+        return None
+    accelerator = os.environ.get("ACCELERATOR", "none").lower()
+    if accelerator in ("", "none") or accelerator.startswith("cpu"):
+        upgraded = accelerator == "cpu-upgrade" or float(os.environ.get("CPU_CORES") or 2) > 2
+        return UPGRADED_CPU_DOLLARS_PER_HOUR if upgraded else 0
+    price = next((price for name, price in DOLLARS_PER_HOUR.items() if re.search(name + r"(?!\d)", accelerator)), None)
+    return price and price * max(1, len(gpu_names()))

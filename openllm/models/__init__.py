@@ -1,0 +1,1 @@
+"""Bases of every kind behind one interface, `LanguageModel`, and the fast native GPT."""

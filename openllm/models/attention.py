@@ -1,0 +1,86 @@
+"""Causal attention within each document of a flat list of N tokens, in the way that suits the device.
+
+Each way takes queries, keys and values as (N, 3, heads, D) and returns (N, heads, D).
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from openllm.models.device import to_device
+
+Attend = Callable[[Tensor, float], Tensor]  # the second argument is the dropout
+
+
+def one_by_one(lengths: list[int]) -> Attend:
+    """A call for each document, which on a CPU beats any mask: no position is computed in vain."""
+
+    def attend(qkv: Tensor, dropout: float) -> Tensor:
+        queries, keys, values = (part.transpose(0, 1)[None].split(lengths, dim=2) for part in qkv.unbind(1))
+        documents = zip(queries, keys, values, strict=True)
+        outputs = (scaled_dot_product_attention(*document, dropout_p=dropout, is_causal=True) for document in documents)
+        return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    return attend
+
+
+def variable_length(lengths: list[int], device: torch.device) -> Attend:
+    """One FlashAttention call. It needs half precision on an Ampere GPU or later, and has no dropout."""
+    from torch.nn.attention import varlen
+
+    starts, longest = to_device(np.cumsum([0, *lengths], dtype=np.int32), device), max(lengths)
+
+    def attend(qkv: Tensor, _: float) -> Tensor:
+        query, key, value = qkv.unbind(1)
+        output = varlen.varlen_attn(query, key, value, starts, starts, longest, longest, window_size=(-1, 0))
+        assert isinstance(output, Tensor)
+        return output
+
+    return attend
+
+
+def masked(rows: list[list[int]], device: torch.device) -> Attend:
+    """One call on any device: the sequences side by side, with a mask between their documents."""
+    width = max(map(sum, rows))
+    places = np.concatenate([row * width + np.arange(sum(lengths)) for row, lengths in enumerate(rows)])
+    lengths = np.concatenate(rows)
+    owners = np.full(len(rows) * width, -1)
+    owners[places] = np.repeat(np.arange(len(lengths)), lengths)
+    index, owner = to_device(places, device), to_device(owners, device).view(len(rows), 1, width)
+    mask = (owner[..., None] == owner[..., None, :]).tril()
+
+    def attend(qkv: Tensor, dropout: float) -> Tensor:
+        padded = qkv.new_zeros(len(owners), *qkv.shape[1:]).index_copy(0, index, qkv)
+        query, key, value = padded.unflatten(0, (-1, width)).permute(2, 0, 3, 1, 4)
+        output = scaled_dot_product_attention(query, key, value, mask, dropout_p=dropout)
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, index)
+
+    return attend
+
+
+def for_device(rows: list[list[int]], device: torch.device, dropout: float, compiled: bool) -> Attend:
+    """`rows` holds the lengths of each sequence's documents."""
+    lengths = [length for row in rows for length in row]
+    if device.type == "cpu" and not compiled:
+        return one_by_one(lengths)
+    half = device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    if half and not dropout and torch.cuda.get_device_capability(device) >= (8, 0):
+        return variable_length(lengths, device)
+    return masked(rows, device)
+
+
+class Remembering:
+    """One layer's attention while generating: first a whole prompt, then a token at a time."""
+
+    def __init__(self) -> None:
+        self.keys_and_values: Tensor | None = None
+
+    def __call__(self, qkv: Tensor, _: float) -> Tensor:
+        heads_first = qkv.permute(1, 2, 0, 3)[:, None]  # (3, 1, heads, N, D)
+        earlier = self.keys_and_values
+        self.keys_and_values = heads_first[1:] if earlier is None else torch.cat([earlier, heads_first[1:]], dim=3)
+        keys, values = self.keys_and_values
+        return scaled_dot_product_attention(heads_first[0], keys, values, is_causal=earlier is None)[0].transpose(0, 1)

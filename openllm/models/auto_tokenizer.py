@@ -1,0 +1,72 @@
+"""A `transformers` tokenizer, with stand-ins for the special tokens that it lacks."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from openllm.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+NEW_EOS = "<|endoftext|>"
+
+
+class AutoTokenizer:
+    def __init__(self, folder: Path, name: str, trust_remote_code: bool) -> None:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        try:
+            inner: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            if len(inner) <= len(inner.all_special_ids) + 1:
+                raise ValueError("it has no vocabulary files")
+        except Exception as error:  # transformers has no one type for this
+            raise UserError(
+                f"{name} has no usable tokenizer ({first_line(error)}). Name one with --tokenizer."
+            ) from None
+        if inner.eos_token is None:
+            inner.add_special_tokens({"eos_token": inner.sep_token or inner.bos_token or NEW_EOS})
+            log.warning(f"The tokenizer has no EOS token, so documents end with {inner.eos_token}.")
+        self.inner, self.size, self.has_chat_template = inner, len(inner), bool(inner.chat_template)
+        self.eos: int = inner.eos_token_id
+        # Without a BOS, EOS opens a document too, so that its first token is scored.
+        self.bos: int = self.eos if inner.bos_token_id is None else inner.bos_token_id
+        self.unk: int | None = None if inner.unk_token_id in (self.bos, self.eos) else inner.unk_token_id
+
+    def _call(self, text: Any, **options: Any) -> Any:
+        return self.inner(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # A special token's name in a user's text is text.
+        return self._call(texts, split_special_tokens=True)["input_ids"] if texts else []
+
+    def decode(self, ids: list[int]) -> str:
+        shown = [token for token in ids if token not in (self.bos, self.eos)]
+        return self.inner.decode(shown, clean_up_tokenization_spaces=False)
+
+    def encode_turn(self, conversation: list[dict[str, str]], reply: str) -> tuple[list[int], list[int]]:
+        try:
+            asked = self.inner.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+            whole = self.inner.apply_chat_template(
+                [*conversation, {"role": "assistant", "content": reply}], tokenize=False
+            )
+        except Exception as error:  # a template can raise anything
+            raise UserError(
+                f"The chat template refuses a conversation ({first_line(error)}). Correct its turns."
+            ) from None
+        prompt, ids = self._call([asked, whole], split_special_tokens=False)["input_ids"]
+        shared = next((at for at, pair in enumerate(zip(prompt, ids, strict=False)) if pair[0] != pair[1]), len(prompt))
+        answer = ids[shared:]
+        # What a template writes after the turn's EOS is never generated.
+        end = answer.index(self.eos) if self.eos in answer else len(answer)
+        return ids[:shared] or [self.bos], [*answer[:end], self.eos]
+
+    def unknown_bytes(self, text: str) -> int:
+        if self.unk is None or not self.inner.is_fast:
+            return 0
+        encoded = self._call(text, split_special_tokens=True, return_offsets_mapping=True)
+        spans = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return sum(len(text[start:end].encode()) for token, (start, end) in spans if token == self.unk)
+
+    def save(self, folder: Path, context: int) -> None:
+        self.inner.model_max_length = context
+        self.inner.save_pretrained(folder)

@@ -1,0 +1,79 @@
+"""The device and the precision to compute in."""
+
+import os
+
+import numpy as np
+import torch
+
+from openllm import machine
+from openllm.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    """The device, set up for speed."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    device = torch.device(next(kind for kind, there in available.items() if there) if name == "auto" else name)
+    if device.type == "cuda" and (device.index is None or "LOCAL_RANK" in os.environ):
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    if not available[device.type] or (device.type == "cuda" and device.index >= torch.cuda.device_count()):
+        raise UserError(f"There is no device {device} here, or this torch was built without it. Use --device auto.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+    if device.type == "cpu":
+        machine.keep_freed_memory()
+        torch.set_flush_denormal(True)  # a softmax over a vocabulary is full of them, and they are slow
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(machine.cpu_cores())
+    return device
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is up to a hundred times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "bf16" and not has_bf16(device):
+        raise UserError(f"This {device.type.upper()} has no bf16 in hardware, so it would crawl. Use --precision auto.")
+    if precision in DTYPES:
+        return DTYPES[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if has_bf16(device) else torch.float16
+    return torch.bfloat16 if precision == "fastest" and has_bf16(device) else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if half else None, enabled=half)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    # From pinned memory the copy is queued, and the host does not wait for the GPU.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    names = {"cpu": f"CPU, {torch.get_num_threads()} threads", "mps": "Apple GPU"}
+    name = names.get(device.type) or torch.cuda.get_device_name(device)
+    return f"{name}, {next(word for word, it in DTYPES.items() if it == dtype)}"
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else machine.peak_memory_bytes()
+
+
+def free_memory_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory_bytes()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = str(error) if isinstance(error, RuntimeError) else ""
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in said or "out of memory" in said
+    )

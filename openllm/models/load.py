@@ -1,0 +1,168 @@
+"""Loading a base: the one place that asks which kind it is."""
+
+import fnmatch
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from openllm import machine, wording
+from openllm.config import Settings
+from openllm.data.windows import Encoder
+from openllm.errors import UserError
+from openllm.models import layouts
+from openllm.models.auto_tokenizer import AutoTokenizer
+from openllm.models.gpt import SHAPES, GPTConfig, GPTModel
+from openllm.models.interface import LanguageModel, Origin, Tokenizer
+from openllm.models.locate import SMALL_FILES, ModelFiles, locate
+from openllm.models.native import NativeModel
+from openllm.models.pieces import PieceTokenizer
+
+log = logging.getLogger(__name__)
+CPU = torch.device("cpu")
+OPENLLM_LICENCE = {"license": "gpl-3.0"}
+
+
+def new_model(settings: Settings, tokenizer: PieceTokenizer) -> NativeModel:
+    given = {
+        "n_embd": settings.width,
+        "n_layer": settings.depth,
+        "n_head": settings.heads,
+        "block_size": settings.context,
+    }
+    shape: dict[str, Any] = SHAPES[settings.size] | {name: value for name, value in given.items() if value}
+    if shape["n_embd"] % shape["n_head"]:
+        raise UserError(f"A width of {shape['n_embd']} does not divide among {shape['n_head']} heads. Change --heads.")
+    size = settings.size if shape == SHAPES[settings.size] else "custom"
+    torch.manual_seed(settings.seed)
+    network = GPTModel(GPTConfig(tokenizer.size, **shape, dropout=settings.dropout, model_name=f"gpt-{size}"))
+    return NativeModel(network, tokenizer, Origin("scratch", f"openllm-{size}"))
+
+
+def load_base(settings: Settings, device: torch.device = CPU, hub_only: bool = False) -> LanguageModel:
+    """The base with its trained weights. It stays on the CPU unless it is quantized."""
+    if settings.is_new:
+        raise UserError("scratch is only a start for `train`. Name a trained model here.")
+    found = locate(settings.base, hub_only)
+    if "adapter_config.json" in found.files:
+        return load_adapted(found, settings, device)
+    config = found.json("config.json")
+    torch.manual_seed(settings.seed)  # for the embeddings of tokens that the base lacks
+    if layouts.is_openllm(found.files, config):
+        model: LanguageModel = load_openllm(found, config, settings)
+    else:
+        model = load_other(found, config, settings, device)
+    if settings.rope_scaling != "none" and isinstance(model, NativeModel):
+        raise UserError(f"{settings.base} has learned positions, not rotary ones. Drop --rope-scaling.")
+    if settings.quantize != "none" and isinstance(model, NativeModel):
+        with tempfile.TemporaryDirectory() as folder:  # only transformers quantizes, and it loads from files
+            model.save(Path(folder), steps=0)
+            return load_pretrained(Path(folder), model.tokenizer, model.origin, settings, device)
+    return model
+
+
+def load_openllm(found: ModelFiles, config: dict[str, Any], settings: Settings) -> NativeModel:
+    weights = found.first(*layouts.OPENLLM_WEIGHTS)
+    if weights is None:
+        raise UserError(
+            f"{settings.base} holds no model: there is neither {', '.join(layouts.OPENLLM_WEIGHTS)} nor a config.json "
+            "for transformers. Choose another base, or start from random weights with --base scratch."
+        )
+    tokenizer = load_tokenizer(found, settings)
+    network, steps = layouts.read_openllm(weights, config, settings.dropout)
+    if tokenizer.size > network.config.vocab_size:
+        raise UserError(
+            f"The tokenizer has more tokens than {settings.base} has embeddings. Use the base's own tokenizer."
+        )
+    ours = found.lineage()
+    family = "openllm-" + network.config.model_name.removeprefix("gpt-")
+    licence = found.licence() or ({} if ours else OPENLLM_LICENCE)
+    takes_adapters = config.get("model_type") == "gpt2" and network.config.bias and found.name != "demo"
+    return NativeModel(network, tokenizer, Origin(found.name, family, steps, licence, takes_adapters))
+
+
+def load_tokenizer(found: ModelFiles, settings: Settings) -> Tokenizer:
+    if "adapter_config.json" not in found.files and layouts.is_openllm(found.files, found.json("config.json")):
+        holder = locate(settings.tokenizer) if settings.tokenizer else found
+        if (path := holder.first(*layouts.OPENLLM_TOKENIZERS)) is None:
+            raise UserError(f"{holder.name} has no tokenizer.model. Name a folder or repo that has with --tokenizer.")
+        return PieceTokenizer.read(path)
+    holder = locate(settings.tokenizer) if settings.tokenizer else found
+    folder = holder.fetch(*SMALL_FILES, *["*.py"] * settings.trust_remote_code)
+    return AutoTokenizer(folder, holder.name, settings.trust_remote_code)
+
+
+def load_encoder(settings: Settings) -> Encoder:
+    """How the base would see text, without loading its weights."""
+    found = locate(settings.base)
+    tokenizer = load_tokenizer(found, settings)
+    check_chat_template(tokenizer, settings)
+    text_to_text = found.json("config.json").get("is_encoder_decoder")
+    return Encoder(tokenizer, settings.seq_len or 512, settings.chat_template, tokenizer.bos if text_to_text else None)
+
+
+def check_chat_template(tokenizer: Tokenizer, settings: Settings) -> None:
+    if settings.chat_template and not tokenizer.has_chat_template:
+        raise UserError(
+            "The tokenizer has no chat template. Name one that has with --tokenizer, or drop --chat-template."
+        )
+
+
+def load_other(found: ModelFiles, config: dict[str, Any], settings: Settings, device: torch.device) -> LanguageModel:
+    if "auto_map" in config and settings.trust_remote_code:
+        found.fetch("*.py")
+    ours, tokenizer = found.lineage(), load_tokenizer(found, settings)
+    plain = settings.rope_scaling == "none"
+    origin = Origin(found.name, ours.get("family", found.short_name), ours.get("steps", 0), found.licence(), plain)
+    safe = any(name.endswith(".safetensors") and "/" not in name for name in found.files)
+    weights = "model*.safetensors" if safe else "pytorch_model*.bin"
+    size, free = sum(map(found.files.__getitem__, fnmatch.filter(found.files, weights))), machine.free_memory_bytes()
+    if size > free and settings.quantize == "none":
+        raise UserError(
+            f"{settings.base} has {wording.size(size)} of weights, and {wording.size(free)} of memory is free. "
+            "Choose a smaller base, or --method lora with --quantize 4bit."
+        )
+    folder = found.fetch(*SMALL_FILES, weights)
+    fits = tokenizer.size <= config.get("vocab_size", 50257)
+    if layouts.is_plain_gpt2(found.files, config) and fits and settings.quantize == "none":
+        network = layouts.read_gpt2(folder / "model.safetensors", config, settings.dropout)
+        return NativeModel(network, tokenizer, origin, config)
+    return load_pretrained(folder, tokenizer, origin, settings, device)
+
+
+def load_pretrained(
+    folder: Path, tokenizer: Tokenizer, origin: Origin, settings: Settings, device: torch.device
+) -> LanguageModel:
+    from openllm.models import pretrained
+
+    network = pretrained.load_network(folder, settings.base, settings, device)
+    if (missing := tokenizer.size - len(network.get_input_embeddings().weight)) > 0:
+        log.warning(f"The tokenizer has {missing:,} more tokens than the base, so their embeddings start untrained.")
+        network.resize_token_embeddings(tokenizer.size)
+        origin = replace(origin, takes_adapters=False, added_tokens=missing)
+    return pretrained.PretrainedModel(network, tokenizer, origin)
+
+
+def load_adapted(adapter: ModelFiles, settings: Settings, device: torch.device) -> LanguageModel:
+    """An adapter named as a base stands for its own base with the adapter folded in."""
+    from openllm.models import adapters
+
+    config = adapter.json("adapter_config.json")
+    base = "@".join(filter(None, (config.get("base_model_name_or_path"), config.get("revision"))))
+    if not base:
+        raise UserError(
+            f"The adapter {settings.base} does not name its base. Give that as --base, and this as --adapter."
+        )
+    if settings.quantize != "none":
+        raise UserError(f"{settings.base} is an adapter. To quantize, give {base} as --base and this as --adapter.")
+    own_tokenizer = adapter.name if "tokenizer_config.json" in adapter.files else None
+    # In a Space, a repo must not be able to point at the server's folders.
+    hub_only = machine.in_space() and adapter.snapshot is not None
+    model = load_base(settings.but(base=base, tokenizer=settings.tokenizer or own_tokenizer), device, hub_only)
+    adapters.attach(model, adapter).merge_and_unload()
+    steps = adapter.lineage().get("steps", model.origin.steps)
+    model.origin = replace(model.origin, name=adapter.name, steps=steps, takes_adapters=False)
+    return model

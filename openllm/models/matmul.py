@@ -1,0 +1,68 @@
+"""The fastest fp32 matrix product on this CPU.
+
+PyTorch sends fp32 products to MKL, which leaves AVX-512 unused on AMD processors; oneDNN, in the same wheel, uses it.
+The choice follows the processor and is never timed, so that a resumed run rounds as the unbroken one does.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CPU = torch.cpu.get_capabilities()
+PREFERS_ONEDNN = (
+    "AMD" in str(CPU.get("cpu_name")) and bool(CPU.get("avx512_f")) and torch.backends.mkldnn.is_available()
+)
+SMALLEST_SIDE = 256  # below it, oneDNN's set-up costs more than it saves
+
+
+def takes_onednn(left: Tensor, right: Tensor) -> bool:
+    return (
+        PREFERS_ONEDNN
+        and not torch.compiler.is_compiling()
+        and left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and min(*left.shape, *right.shape) >= SMALLEST_SIDE
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`, outside autograd. It is quickest when `left` is contiguous."""
+    if takes_onednn(left, right):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
+    """`grad.T @ inputs`, copying only the narrower of the two to transpose it."""
+    return matmul(grad.T, inputs) if grad.shape[1] <= inputs.shape[1] else matmul(inputs.T, grad).T
+
+
+class LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return matmul(inputs, weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            matmul(grad, weight) if for_inputs else None,
+            weight_gradient(grad, inputs) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if takes_onednn(input, self.weight):
+            return LinearFunction.apply(input, self.weight, self.bias)
+        return super().forward(input)

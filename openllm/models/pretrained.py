@@ -1,0 +1,232 @@
+"""Any causal or text-to-text model that `transformers` loads."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from openllm.config import Settings
+from openllm.data.windows import Sequence, Window
+from openllm.errors import UserError, first_line
+from openllm.models.device import choose_dtype, to_device
+from openllm.models.interface import LanguageModel, Origin, Tokenizer
+
+log = logging.getLogger(__name__)
+CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+UNSTATED_CONTEXT = 2048
+
+
+class PretrainedModel(LanguageModel):
+    def __init__(self, network: Any, tokenizer: Tokenizer, origin: Origin) -> None:
+        config = network.config.get_text_config()
+        context = next(
+            (getattr(config, name) for name in CONTEXT_NAMES if getattr(config, name, 0) > 0), UNSTATED_CONTEXT
+        )
+        super().__init__(network, tokenizer, origin, context)
+        if network.config.is_encoder_decoder:
+            starts = (getattr(it, "decoder_start_token_id", None) for it in (config, network.generation_config))
+            self.decoder_start = next((start for start in starts if start is not None), config.pad_token_id)
+        self.plain_head, self.may_skip_weights = False, True
+        self._probe()
+
+    @torch.no_grad()
+    def _probe(self) -> None:
+        """Learn by trial what this architecture allows, since no flag tells it reliably."""
+        self.eval()
+        source = None if self.decoder_start is None else np.array([5, 6])
+        first, other, second = (
+            Window(np.array(ids), np.array(ids), source) for ids in ([5, 6, 7], [5, 8, 9], [8, 7, 6])
+        )
+        self.packs = False
+        # If logits forced into the output layer come out unchanged, nothing such as a soft cap follows it.
+        if self.head() is not None:
+            with self.head().register_forward_hook(lambda _, __, logits: torch.full_like(logits, 96.0)):
+                self.plain_head = bool((self.states([[first]]) == 96.0).all())
+        alone, altered = self.states([[first]]), self.states([[other]])
+        if (
+            not torch.allclose(alone[0], altered[0], rtol=1e-2, atol=1e-4 * alone.abs().max().item())
+            and not self._noisy()
+        ):
+            raise UserError(
+                f"{self.origin.name} reads ahead, as an encoder does. Choose a causal or text-to-text base."
+            )
+        if source is None:
+            self.packs = True
+            try:
+                after_first, after_other = (self.states([[neighbour, second]])[3:] for neighbour in (first, other))
+                self.packs = torch.equal(after_first, after_other)
+            except (TypeError, ValueError, RuntimeError):  # it takes no positions
+                self.packs = False
+        if source is None and not self.packs:
+            log.info("This architecture cannot keep packed documents apart, so each gets a row of its own.")
+
+    def _noisy(self) -> bool:
+        # 8-bit layers pick their outlier columns from all tokens at once, so that each nudges the others.
+        return bool(getattr(self.network, "is_loaded_in_8bit", False))
+
+    def fuses(self) -> bool:
+        return self.plain_head and super().fuses()
+
+    def states(self, sequences: list[Sequence]) -> Tensor:
+        if self.packs:
+            return torch.cat(self._run(sequences))
+        windows = [window for sequence in sequences for window in sequence]
+        results = {}
+        for group in of_like_size(windows):
+            results |= dict(zip(group, self._run([[windows[at]] for at in group]), strict=True))
+        return torch.cat([results[at] for at in range(len(windows))])
+
+    def _run(self, rows: list[Sequence]) -> list[Tensor]:
+        """Rows are padded on the right, where causal attention never looks."""
+        ids = [np.concatenate([window.inputs for window in row]) for row in rows]
+        # With a cache or a 2D mask, transformers ignores restarted positions and documents see each other.
+        inputs: dict[str, Any] = {"use_cache": False}
+        if self.decoder_start is not None:
+            sources = [np.asarray(row[0].source) for row in rows]
+            inputs |= {"input_ids": self._padded(sources), "decoder_input_ids": self._padded(ids)}
+            inputs["attention_mask"] = self._padded([np.ones_like(source) for source in sources])
+        else:
+            inputs["input_ids"] = self._padded(ids)
+        if self.packs:
+            positions = [np.concatenate([np.arange(len(window.inputs)) for window in row]) for row in rows]
+            inputs["position_ids"] = self._padded(positions)
+        with self._before_head() as caught:
+            logits = self.network(**inputs).logits
+        return [row[: len(real)] for row, real in zip(caught[0] if caught else logits, ids, strict=True)]
+
+    def _padded(self, rows: list[np.ndarray]) -> Tensor:
+        padded = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
+        for target, row in zip(padded, rows, strict=True):
+            target[: len(row)] = row
+        return to_device(padded, self.embedding().weight.device)
+
+    @contextmanager
+    def _before_head(self) -> Iterator[list[Tensor]]:
+        """Catch the output layer's input, and leave it one position to compute."""
+        caught: list[Tensor] = []
+
+        def catch(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor | None:
+            if not self.fuses():
+                return None
+            caught.append(arguments[0])
+            return arguments[0][:, :1]
+
+        with (self.head() or self).register_forward_pre_hook(catch):
+            yield caught
+
+    def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
+        new = self._padded([np.array(ids[-1:] if cache.get("past_key_values") else ids)])
+        inputs = {"input_ids": new}
+        if source is not None:
+            inputs = {"input_ids": self._padded([np.array(source)]), "decoder_input_ids": new}
+        output = self.network(**inputs, **cache, use_cache=True)
+        if output.get("past_key_values"):
+            cache["past_key_values"] = output.past_key_values
+        if source is not None:
+            cache["encoder_outputs"] = (output.encoder_last_hidden_state,)
+        return output.logits[0, -1]
+
+    def embedding(self) -> nn.Embedding:
+        return self.network.get_input_embeddings()
+
+    def head(self) -> nn.Linear:
+        return self.network.get_output_embeddings()
+
+    def layers(self) -> list[nn.Module]:
+        def stacks(module: nn.Module) -> Iterator[nn.Module]:
+            for child in module.children():
+                yield from child if isinstance(child, nn.ModuleList) else stacks(child)
+
+        return list(stacks(self.network))
+
+    def accumulate_in_place(self) -> None:
+        if self.decoder_start is None:
+            super().accumulate_in_place()
+
+    def recompute_activations(self) -> None:
+        if not self.network.supports_gradient_checkpointing:
+            raise UserError(f"{self.origin.name} cannot recompute activations. Drop --gradient-checkpointing.")
+        self.network.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def save(self, folder: Path, steps: int) -> None:
+        self.tokenizer.save(folder, self.context)
+        if self.network.generation_config.eos_token_id is None:
+            self.network.generation_config.eos_token_id = self.tokenizer.eos
+        self.network.save_pretrained(folder)
+
+
+def of_like_size(windows: list[Window]) -> list[list[int]]:
+    """The windows' indices, in groups that need little padding."""
+    groups: list[list[int]] = []
+    for at in sorted(range(len(windows)), key=lambda at: -windows[at].size):
+        if not groups or windows[at].size < 0.9 * windows[groups[-1][0]].size - 8:
+            groups.append([])
+        groups[-1].append(at)
+    return groups
+
+
+def set_dropout(config: Any, dropout: float) -> None:
+    for name, value in config.to_dict().items():
+        if isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop"))):
+            setattr(config, name, 0.0 if name.endswith("layerdrop") else dropout)
+
+
+def scale_rope(config: Any, settings: Settings, name: str) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "default":
+        raise UserError(f"{name} has no plain rotary positions to scale. Drop --rope-scaling.")
+    rope |= {"rope_type": settings.rope_scaling, "factor": settings.rope_factor}
+    if settings.rope_scaling == "yarn":
+        rope["original_max_position_embeddings"] = config.max_position_embeddings
+    config.max_position_embeddings = int(config.max_position_embeddings * settings.rope_factor)
+
+
+def weight_options(settings: Settings, device: torch.device) -> dict[str, Any]:
+    """A checkpoint's own dtype is never taken: bf16 without the hardware for it is seventy times slower."""
+    compute = choose_dtype(settings.precision, device)
+    frozen_on_gpu = device.type == "cuda" and settings.method == "lora" and not settings.lora_embeddings
+    dtype = compute if frozen_on_gpu and compute == torch.bfloat16 else torch.float32
+    if settings.quantize == "none":
+        return {"dtype": dtype}
+    bits: dict[str, Any] = {f"load_in_{settings.quantize}": True}
+    config = transformers.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return {"dtype": dtype, "quantization_config": config, "device_map": {"": device}}
+
+
+def load_network(folder: Path, name: str, settings: Settings, device: torch.device) -> Any:
+    trust = settings.trust_remote_code
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        set_dropout(config.get_text_config(), settings.dropout)
+        set_dropout(config, settings.dropout)
+        if settings.rope_scaling != "none":
+            scale_rope(config, settings, name)
+        kind: Any = (
+            transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        )
+        network, report = kind.from_pretrained(
+            folder, config=config, trust_remote_code=trust, output_loading_info=True, **weight_options(settings, device)
+        )
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # transformers has no one type for this
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{name} needs to run its own code. If you trust it, pass --trust-remote-code on the command line."
+            ) from None
+        raise UserError(
+            f"{name} does not load as a language model ({first_line(error)}). Choose another base."
+        ) from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{name} lacks the weights {', '.join(missing[:3])}, which would be random. Choose another base."
+        )
+    return network

@@ -1,0 +1,152 @@
+"""The model card, and its plot."""
+
+import os
+import re
+from pathlib import Path
+
+import yaml
+
+from openllm.config import DATA_SETTINGS, MODEL_SETTINGS, Settings
+from openllm.hub.download import DATASET_NAME, MODEL_NAME
+from openllm.results.result import Result
+from openllm.results.scores import perplexity
+from openllm.results.verdict import Change
+
+PLOT = "loss.png"
+CURVE_LABELS = {"loss": "training", "eval_loss": "held-out", "retain_loss": "earlier text"}
+ALWAYS_SHOWN = ("method", "steps", "learning_rate", "batch_size", "accumulation", "seq_len", "schedule", "seed")
+NEVER_SHOWN = (*DATA_SETTINGS, "base", "output", "push_to", "public", "overwrite", "backup_data", "row_formats")
+
+
+def plain(text: object) -> str:
+    """Markdown that shows exactly this text, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|&~#$!@]|:(?=//)", lambda mark: f"&#{ord(mark[0])};", " ".join(str(text).split()))
+
+
+def source_link(name: str, kind: str = "") -> str:
+    if os.path.isabs(name):
+        return f"{plain(Path(name).name)} (local)"
+    if hub_name := (DATASET_NAME if kind else MODEL_NAME).fullmatch(name):
+        return (
+            f"[{name.partition('@')[0]}](https://huggingface.co/{kind}{hub_name['repo']}/tree/{hub_name['revision']})"
+        )
+    known = {"scratch": "random weights", "demo": "the tiny demo base"}
+    return known.get(name, "the documentation that comes with Python")
+
+
+def front_matter(result: Result, settings: Settings) -> str:
+    base = MODEL_NAME.fullmatch(settings.base)
+    datasets = [
+        found["repo"] for name in settings.data + settings.replay_data if (found := DATASET_NAME.fullmatch(name))
+    ]
+    fields = {
+        **result.licence,
+        "library_name": "peft" if result.layout == "adapter" else "transformers",
+        "pipeline_tag": None if result.text_to_text else "text-generation",
+        "base_model": base and base["repo"],
+        "datasets": list(dict.fromkeys(datasets)),
+        "tags": ["openllm-space", "continued-pretraining"],
+    }
+    return f"---\n{yaml.safe_dump({key: value for key, value in fields.items() if value}, sort_keys=False)}---"
+
+
+def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
+
+
+def change_row(text: str, change: Change) -> tuple[str, ...]:
+    def cell(value: float) -> str:
+        return f"{value:.4f}" + (f" (perplexity {perplexity(value):,.1f})" if change.unit == "loss" else "")
+
+    return f"{text}, {change.unit}", cell(change.before), cell(change.after), change.interval
+
+
+def notes(result: Result, settings: Settings) -> list[str]:
+    found = list(result.warnings)
+    if result.added_tokens and result.layout == "openllm":
+        found.append(
+            f"The vocabulary has {result.added_tokens:,} more tokens than the base's. OpenLLM's own scripts assume a "
+            "fixed size and cannot load this model; transformers can."
+        )
+    if settings.quantize != "none":
+        found.append(
+            f"The losses were measured on the base in {settings.quantize}; in full precision they differ a little."
+        )
+    return found
+
+
+def settings_rows(settings: Settings) -> list[tuple[str, ...]]:
+    shown = {name: getattr(settings, name) for name in ALWAYS_SHOWN} | settings.differences()
+    return [
+        (f"`{name}`", source_link(value) if name in MODEL_SETTINGS else plain(value))
+        for name, value in shown.items()
+        if name not in NEVER_SHOWN
+    ]
+
+
+def render(result: Result, settings: Settings) -> str:
+    verdict = result.verdict
+    data = ", ".join(source_link(name, "datasets/") for name in settings.data)
+    replay = ", ".join(source_link(name, "datasets/") for name in settings.replay_data)
+    changes = {"Held-out new text": verdict.new, "Earlier text": verdict.earlier}
+    withheld = "*Withheld: it may quote private training text.*"
+    samples: list[tuple[str, ...]] = [
+        (plain(it.prompt), plain(it.before or ""), withheld if it.may_be_private else plain(it.after))
+        for it in result.samples
+    ]
+    sections = [
+        front_matter(result, settings),
+        f"# {plain(settings.push_to.split('/')[-1] if settings.push_to else result.family + '-extended')}",
+        f"Trained from {source_link(settings.base)} on {data}"
+        + (f", with {settings.replay_fraction:.0%} replay of {replay}." if settings.replay_fraction else ".")
+        + f" These are the weights of step {result.step} of {settings.steps}, the evaluated step with the lowest held-out loss."
+        + (
+            f" With the base's {result.base_steps}, they have had {result.base_steps + result.step} steps."
+            * bool(result.base_steps)
+        )
+        + f" Licence, from the base: {plain(result.licence.get('license', 'none stated'))}.",
+        "## Did it get better?",
+        f"**{verdict.headline}**",
+        "\n".join(f"- {plain(finding)}" for finding in verdict.findings),
+        table(
+            ("", "Before", "After", "Change, with its 95% interval"),
+            [change_row(*it) for it in changes.items() if it[1]],
+        ),  # type: ignore[arg-type]
+        f"![Loss by step]({PLOT})",
+        *(
+            ["## Warnings", "\n".join(f"- {plain(note)}" for note in found)]
+            if (found := notes(result, settings))
+            else []
+        ),
+        "## Samples",
+        table(("Prompt", "Before", "After"), samples),
+        "## How to load it",
+        f"```python\n{result.snippet(settings.push_to or 'path/to/this/folder')}```",
+        "## Settings",
+        table(("Setting", "Value"), settings_rows(settings)),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def write_card(folder: Path, result: Result, settings: Settings) -> None:
+    (folder / "README.md").write_text(render(result, settings), encoding="utf-8")
+
+
+def write_plot(folder: Path, curves: dict[str, list[list[float]]], published_step: int) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for name, label in CURVE_LABELS.items():
+        if curves[name]:
+            is_training = name == "loss"
+            axes.plot(
+                *zip(*curves[name], strict=True),
+                "-" if is_training else ".-",
+                label=label,
+                alpha=0.5 if is_training else 1,
+            )
+    axes.axvline(published_step, color="grey", linestyle=":", label="these weights")
+    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.legend()
+    figure.savefig(folder / PLOT, dpi=110)

@@ -1,0 +1,47 @@
+"""Putting a run's exported model on the Hub."""
+
+import logging
+
+from openllm.config import Settings
+from openllm.errors import UserError
+from openllm.hub import branch, destination
+from openllm.hub.client import commit, files_under, url_of
+from openllm.results.card import write_card
+from openllm.results.result import Result
+from openllm.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def upload_model(run: Run, result: Result, settings: Settings) -> str:
+    """The model and its card in one commit, so that the repo never holds half of one. Returns its address."""
+    assert settings.push_to
+    write_card(run.model, result, settings)
+    commit(settings.push_to, files_under(run.model), f"Publish the weights of step {result.step}", only=True)
+    return url_of(settings.push_to)
+
+
+def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> None:
+    """Upload a run that has ended."""
+    with run.locked():
+        settings, record, result = run.settings(), run.record(), Result.of(run)
+        if result is None:
+            raise UserError(f"The run in {run.path} has no model yet. Resume it, and let it finish or stop it.")
+        name = destination.automatic_name(result.family, result.base_steps, settings)
+        repo_id = destination.choose(push_to or settings.push_to or "auto", name, record.run_id, overwrite)
+        destination.create(repo_id, public or settings.public)
+        is_new_repo, settings = repo_id != settings.push_to, settings.but(push_to=repo_id)
+        url = upload_model(run, result, settings)
+        finished = run.stored_status().get("trained_to_the_end", False)
+        record.state = "completed" if finished else "stopped"
+        run.save(settings, record)
+        message = f"The model of step {result.step:,} is on the Hub: {url}"
+        run.update_status(
+            status="Completed" if finished else "Stopped", message=message, repo_id=repo_id, published=True
+        )
+        try:
+            branch.write_marker(repo_id, settings, record, claim=is_new_repo)
+            for checkpoint in sorted(run.checkpoints.glob("step-*"))[-1:]:
+                branch.upload_checkpoint(repo_id, run, checkpoint)
+        except UserError as error:
+            log.warning(f"The model is published, but not its checkpoint. {error}")

@@ -1,0 +1,49 @@
+"""The `demo` base: a tiny model, trained on the spot from text that comes with Python, and kept for next time."""
+
+import logging
+
+from filelock import FileLock
+
+from openllm import cluster
+from openllm.config import Settings
+from openllm.errors import UserError
+from openllm.models.locate import demo_folder
+from openllm.optim import learning_rate_at
+from openllm.results.export import write_model
+from openllm.run import Record
+from openllm.storage import atomic_folder
+from openllm.training.prepare import prepare
+
+log = logging.getLogger(__name__)
+BASE = Settings(
+    base="scratch",
+    data=("sample-earlier",),
+    vocab_size=2000,
+    width=64,
+    depth=2,
+    heads=2,
+    context=128,
+    steps=400,
+    batch_size=8,
+    accumulation=1,
+    learning_rate=5e-3,
+    schedule="wsd",
+)
+
+
+def make_base_if_named(settings: Settings) -> None:
+    if settings.base != "demo":
+        return
+    folder = demo_folder()
+    with FileLock(folder.with_suffix(".lock")):
+        if folder.exists():
+            return
+        if cluster.size() > 1:
+            raise UserError("The demo base is made by a single process. Run `openllm-space demo` once first.")
+        log.info("Making the tiny demo base from the docstrings of Python's library.")
+        parts = prepare(BASE, Record())
+        for step in range(BASE.steps):
+            parts.learner.step(parts.batches.next_step(), learning_rate_at(step, parts.settings))
+        parts.learner.model.network.config.model_name = "gpt-demo"
+        with atomic_folder(folder) as draft:
+            write_model(draft, parts.learner.model, None, BASE.steps)

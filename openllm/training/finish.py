@@ -1,0 +1,65 @@
+"""After the last step: the model folder, with its verdict and card."""
+
+from typing import Any, Literal
+
+from openllm.checkpoint import Checkpoint
+from openllm.models.interface import LanguageModel
+from openllm.models.load import load_base
+from openllm.models.pieces import PieceTokenizer
+from openllm.results import card, export
+from openllm.results.result import Result, Sample
+from openllm.results.verdict import judge
+from openllm.run import Run
+from openllm.storage import atomic_folder
+from openllm.training.examiner import SAMPLE_PROMPTS, samples
+from openllm.training.prepare import Parts, assemble
+
+
+def model_to_export(parts: Parts) -> tuple[LanguageModel, Any]:
+    """The model in memory, unless it is sharded, or quantized and about to be merged."""
+    settings, model = parts.settings, parts.learner.model
+    if not parts.learner.sharded and (settings.quantize == "none" or export.stays_adapter(model, settings)):
+        return model, parts.adapter
+    whole = settings.but(quantize="none")
+    return assemble(None if settings.is_new else load_base(whole), whole, parts.learned_tokenizer)
+
+
+def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str]) -> Result:
+    settings, scorecard = parts.settings, parts.examiner.scorecard
+    assert scorecard.best
+    parts.learner.restart()  # frees the optimizer's memory
+    model, adapter = model_to_export(parts)
+    export.load_trained(model, saved.weights_of(scorecard.best.step))
+    if adapter and not export.stays_adapter(model, settings):
+        adapter.merge_and_unload()
+        adapter = None
+    layout: Literal["openllm", "transformers"] = (
+        "openllm" if isinstance(model.tokenizer, PieceTokenizer) else "transformers"
+    )
+    before = dict(zip(SAMPLE_PROMPTS, scorecard.base_samples, strict=False))
+    result = Result(
+        step=scorecard.best.step,
+        base_steps=model.origin.steps,
+        family=model.origin.family,
+        licence=model.origin.licence,
+        layout="adapter" if adapter else layout,
+        text_to_text=model.decoder_start is not None,
+        added_tokens=model.origin.added_tokens,
+        verdict=judge(scorecard, settings),
+        samples=[
+            Sample(
+                prompt=prompt,
+                before=before.get(prompt),
+                after=text,
+                may_be_private=parts.corpus.may_quote_private_text(text),
+            )
+            for prompt, text in zip(SAMPLE_PROMPTS, samples(model), strict=True)
+        ],
+        warnings=warnings,
+    )
+    with atomic_folder(run.model) as draft:
+        export.write_model(draft, model, adapter, result.base_steps + result.step)
+        card.write_plot(draft, run.curves(), result.step)
+        card.write_card(draft, result, settings)
+    result.save(run)
+    return result

@@ -1,0 +1,60 @@
+"""What a run will cost, from a few real steps. Nothing is written or uploaded."""
+
+import time
+from typing import Any
+
+import psutil
+
+from openllm import machine
+from openllm.config import Settings
+from openllm.hub import destination
+from openllm.models import device
+from openllm.progress import Progress
+from openllm.run import Record
+from openllm.training import demo, trials
+from openllm.training.prepare import Parts, passes_over_data, prepare
+from openllm.training.resources import state_copies, trained_bytes
+
+DISK_BYTES_PER_SECOND = 4e8  # assumed, since nothing may be written; saving is a small share of any run
+EXPORT_SECONDS = 2
+USUAL_TRIALS = 3.5
+
+
+def plan(settings: Settings) -> dict[str, Any]:
+    with Progress(None).listening() as progress:
+        demo.make_base_if_named(settings)
+        parts = prepare(settings, Record())
+        settings, learner = parts.settings, parts.learner
+        repo_id = None
+        if settings.push_to:
+            name = destination.automatic_name(learner.model.origin.family, learner.model.origin.steps, settings)
+            repo_id = destination.choose(settings.push_to, name, parts.record.run_id, settings.overwrite)
+        preparing = time.time() - psutil.Process().create_time()
+        step = trials.seconds_per_step(learner, parts.batches)
+        seconds = preparing + running_seconds(parts, step, trials.seconds_per_evaluation(learner, parts.examiner))
+        passes = passes_over_data(parts)
+        drawn = [parts.batches.next_step().tokens for _ in range(min(settings.steps, 20))]
+    price, is_auto = machine.dollars_per_hour(), settings.learning_rate == "auto"
+    return {
+        "seconds": round(seconds, 1),
+        "peak_memory_bytes": device.peak_memory_bytes(learner.device) + trained_bytes(learner.model) * is_auto,
+        "tokens": round(settings.steps * sum(drawn) / len(drawn)),
+        "passes": passes and round(passes, 2),
+        "warnings": progress.warnings,
+        "steps": settings.steps,
+        "seconds_per_step": round(step, 4),
+        "dollars": None if price is None else round(price * seconds / 3600, 2),
+        "repo_id": repo_id,
+        "device": device.describe(learner.device, learner.dtype),
+    }
+
+
+def running_seconds(parts: Parts, step: float, evaluation: float) -> float:
+    settings = parts.settings
+    steps = settings.steps + USUAL_TRIALS * trials.trial_steps(settings) * (settings.learning_rate == "auto")
+    evaluations = 1 + -(-settings.steps // settings.eval_every)
+    saves = max(
+        settings.steps / min(settings.save_every, settings.eval_every), steps * step / 60 / settings.save_minutes
+    )
+    written = trained_bytes(parts.learner.model) * (max(saves, 1) * (1 + state_copies(settings)) + 2)
+    return steps * step + evaluations * evaluation + written / DISK_BYTES_PER_SECOND + EXPORT_SECONDS

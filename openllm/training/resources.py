@@ -1,0 +1,63 @@
+"""Whether the memory and the disk will last, checked before step 1."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import torch
+
+from openllm import cluster, wording
+from openllm.checkpoint import KEPT
+from openllm.config import Settings
+from openllm.errors import UserError
+from openllm.models.device import free_memory_bytes
+from openllm.models.interface import LanguageModel
+from openllm.models.loss import CPU_ROWS
+from openllm.models.methods import trained_weights
+
+log = logging.getLogger(__name__)
+ACTIVATIONS_PER_LAYER = 20  # numbers kept for the backward pass, per token and unit of width
+
+
+def trained_bytes(model: LanguageModel) -> int:
+    return sum(weight.nbytes for weight in trained_weights(model).values())
+
+
+def state_copies(settings: Settings) -> int:
+    """How many tensors of a weight's size the optimizer keeps."""
+    return 2 if settings.optimizer == "adamw" else 0
+
+
+def fitting_pass_size(model: LanguageModel, settings: Settings, device: torch.device) -> int:
+    """A CPU that runs out of memory kills without warning, so there the size is estimated. A GPU says so itself."""
+    vocabulary, width = model.embedding().weight.shape
+    fixed = trained_bytes(model) * (1 + state_copies(settings)) + 4 * CPU_ROWS * vocabulary
+    fixed //= cluster.size() if settings.parallel == "fsdp" else 1
+    layers = len(model.layers())
+    per_token = layers + ACTIVATIONS_PER_LAYER if settings.gradient_checkpointing else layers * ACTIVATIONS_PER_LAYER
+    per_sequence = 4 * width * per_token * (settings.seq_len or 0) if device.type == "cpu" else 1
+    free = free_memory_bytes(device)
+    if fixed + per_sequence > free:
+        raise UserError(
+            f"This run needs about {wording.size(fixed + per_sequence)} more memory, and {wording.size(max(free, 0))} is "
+            "free. Lower --seq-len, or use --gradient-checkpointing, --optimizer adafactor, --method lora or a smaller base."
+        )
+    size = min(cluster.from_all(min(settings.batch_size, (free - fixed) // per_sequence)))
+    if size < settings.batch_size:
+        log.warning(
+            f"To fit in memory, each pass has {size} sequences, not {settings.batch_size}. The update is the same."
+        )
+    return size
+
+
+def check_disk(folder: Path, model: LanguageModel, settings: Settings) -> None:
+    one_checkpoint = trained_bytes(model) * (2 + state_copies(settings))
+    saves = settings.steps // min(settings.save_every, settings.eval_every) + 1
+    exported = 2 * sum(weight.nbytes for weight in model.parameters())
+    held = sum(path.stat().st_size for path in folder.glob("checkpoints/step-*/*"))
+    needed, free = min(saves, KEPT + 2) * one_checkpoint + exported - held, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The checkpoints and the model need about {wording.size(needed)} of disk, and {wording.size(free)} is free. "
+            "Free some space, choose another --output, or use --method lora."
+        )

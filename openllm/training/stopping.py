@@ -1,0 +1,68 @@
+"""The three ways to ask a run to stop: the `stop` command, Ctrl-C and SIGTERM."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from openllm.run import Run
+
+POLL_SECONDS = 0.1
+
+
+class StoppedEarly(BaseException):
+    """A stop that came while there was no step to finish and nothing to save."""
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.requested = False
+        self.on_purpose = False  # SIGTERM is how a machine shuts down, and such a run should go on later
+        self.immediate = False
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if number == signal.SIGINT and self.requested:
+            raise KeyboardInterrupt
+        self.requested = True
+        self.on_purpose |= number != signal.SIGTERM
+        if self.immediate:
+            self.immediate = False
+            raise StoppedEarly
+
+    @contextmanager
+    def listening(self, run: Run | None) -> Iterator["Stop"]:
+        done = threading.Event()
+
+        def watch(run: Run) -> None:
+            while not done.wait(POLL_SECONDS):
+                if run.stop_path.exists():
+                    run.stop_path.unlink()
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+        earlier = {
+            number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        }
+        watcher = threading.Thread(target=watch, args=(run,), daemon=True) if run else None
+        if watcher:
+            watcher.start()
+        try:
+            yield self
+        finally:
+            done.set()
+            if watcher and run:
+                watcher.join()
+                run.stop_path.unlink(missing_ok=True)
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def at_once(self, allowed: bool) -> Iterator[None]:
+        """Within this, a stop does not wait."""
+        if allowed and self.requested:
+            raise StoppedEarly
+        self.immediate = allowed
+        try:
+            yield
+        finally:
+            self.immediate = False

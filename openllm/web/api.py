@@ -1,0 +1,53 @@
+"""The routes for scripts."""
+
+import time
+from typing import Any
+
+import gradio as gr
+
+from openllm.config import SIZES, make_settings
+from openllm.errors import UserError
+from openllm.run import ACTIVE
+from openllm.web.desk import Desk
+from openllm.web.events import caller_of, explained
+
+
+def add_routes(desk: Desk) -> None:
+    def start_complete_training(
+        model_size: str = "small",
+        max_steps: float = 1000,
+        learning_rate: float = 3e-4,
+        batch_size: float = 4,
+        token: gr.OAuthToken | None = None,
+    ) -> str:
+        """Train on the default data, upload, and return the closing message. The run outlives the call."""
+        caller = caller_of(token)
+        values = {"base": model_size, "steps": max_steps, "learning_rate": learning_rate, "batch_size": batch_size}
+        try:
+            if model_size not in SIZES:
+                raise UserError(f"There is no size {model_size!r}. Choose from {', '.join(SIZES)}.")
+            run = desk.start(caller, make_settings(values | {"push_to": "auto" if caller.token else None}))
+        except UserError as error:
+            return str(error)
+        while (status := desk.supervisor.status(run))["status"] in ACTIVE:
+            time.sleep(0.5)
+        return f"{status['status']}: {status['message']}"
+
+    def start_run(settings: dict, token: gr.OAuthToken | None = None) -> dict:
+        """Start a run with the keys of config.json, and return its first status at once."""
+        if not isinstance(settings, dict):
+            raise UserError("The settings must be a dict with the keys of config.json.")
+        run = desk.start(caller_of(token), make_settings(settings))
+        return desk.supervisor.status(run) | {"run": run.name}
+
+    def update_progress(token: gr.OAuthToken | None = None) -> dict:
+        """The content of status.json."""
+        return desk.progress(caller_of(token))[1]
+
+    def stop_training(token: gr.OAuthToken | None = None) -> str:
+        """End the run after its current step, with a checkpoint and a model."""
+        return desk.stop(caller_of(token))
+
+    routes: tuple[Any, ...] = (start_complete_training, start_run, update_progress, stop_training)
+    for route in routes:
+        gr.api(explained(route), api_name=route.__name__, concurrency_limit=None)

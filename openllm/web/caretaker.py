@@ -1,0 +1,75 @@
+"""What a Space does by itself: go on with its owner's run after a restart, and pause once the work is done."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from openllm import machine
+from openllm.config import Settings
+from openllm.errors import UserError
+from openllm.hub import branch, space
+from openllm.hub.client import HubError, whoami
+from openllm.run import Record, Run
+from openllm.web.access import Caller, identify
+
+log = logging.getLogger(__name__)
+MOST_FRUITLESS_RESUMES = 3
+OUTAGE_TRIES, OUTAGE_PAUSE_SECONDS = 60, 30
+
+
+def goes_on_by_itself(marker: Record, owner: Caller) -> bool:
+    # A run that began elsewhere may still be going there.
+    began_here = marker.space == os.environ["SPACE_ID"] and marker.starter == owner.name
+    has_data = marker.data_repo is not None or not marker.local_data
+    return (
+        began_here and has_data and marker.state == "unfinished" and marker.fruitless_resumes < MOST_FRUITLESS_RESUMES
+    )
+
+
+def resume_owners_run(resume: Callable[[Caller, str], None]) -> None:
+    token = os.environ.get("HF_TOKEN")
+    for _ in range(OUTAGE_TRIES if token else 0):
+        try:
+            whoami(token)
+            owner = identify(token)
+            runs = branch.unfinished_runs(str(token)) if owner.is_owner else {}
+            if repo_id := next((repo_id for repo_id, marker in runs.items() if goes_on_by_itself(marker, owner)), None):
+                resume(owner, repo_id)
+            return
+        except UserError as error:
+            log.warning(f"No run was resumed. {error}")
+            if not (isinstance(error, HubError) and error.passing):
+                return
+        time.sleep(OUTAGE_PAUSE_SECONDS)
+
+
+def pause_if_done(run: Run, token: str | None) -> None:
+    status, token = run.stored_status(), os.environ.get("HF_TOKEN") or token
+    is_done = status["status"] == "Completed" and status.get("published")
+    if is_done and token and machine.on_paid_hardware() and os.environ.get("OPENLLM_AUTO_PAUSE") != "0":
+        try:
+            space.pause(os.environ["SPACE_ID"], token)
+        except UserError as error:
+            run.update_status(
+                warnings=[*status.get("warnings", []), f"The Space is still billing; pause it yourself. {error}"]
+            )
+
+
+def after_a_restart(caller: Caller, settings: Settings, uploads: bool) -> str:
+    """What would become of this run if the machine restarted, for the page to say before Start."""
+    if not machine.in_space():
+        return "If this machine restarts, the run will not go on by itself: open this page and click Resume."
+    lost = "If the Space restarts, this run cannot resume, because "
+    if not settings.push_to:
+        return lost + "it is not published to the Hub and the disk is wiped."
+    if os.path.isabs(settings.base):
+        return lost + "its base is only on this disk. Publish that model first, and use its repo as the base."
+    if (uploads or any(map(os.path.isabs, settings.data))) and not settings.backup_data:
+        return lost + "the uploaded text is not kept in a private dataset."
+    manual = "If the Space restarts, this run will not resume by itself, because {}. Sign in again and click Resume."
+    if not caller.is_owner:
+        return manual.format("only the owner's runs do")
+    if identify(os.environ.get("HF_TOKEN")).name != caller.name:
+        return manual.format("the Space has no HF_TOKEN secret of yours")
+    return "If the Space restarts, this run resumes by itself from the Hub."

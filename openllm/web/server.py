@@ -1,0 +1,75 @@
+"""Where the page listens, and behind what."""
+
+import ipaddress
+import os
+import secrets
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import gradio as gr
+
+from openllm import machine
+from openllm.data import limits
+from openllm.run import runs_folder
+from openllm.web import caretaker
+from openllm.web.desk import Desk
+from openllm.web.page import build_page
+
+USER = "openllm"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def credentials(host: str) -> tuple[str, str] | None:
+    """A Space has sign-in instead; on loopback a password is taken only if one is set."""
+    password = os.environ.get("OPENLLM_PASSWORD")
+    if machine.in_space() or (is_loopback(host) and not password):
+        return None
+    if not password:
+        password = secrets.token_urlsafe(12)
+        print(
+            f"Others can reach {host}, so the page asks for user {USER}, password {password}",
+            file=sys.stderr,
+            flush=True,
+        )
+    return USER, password
+
+
+def serve() -> None:
+    in_space = machine.in_space()
+    if in_space:
+        os.environ["SYSTEM"] = "spaces"  # without it, Gradio signs every visitor in as the owner of HF_TOKEN
+    host = os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if in_space else "127.0.0.1")
+    desk = Desk(hosted=in_space or not is_loopback(host))
+    if in_space:
+        threading.Thread(target=caretaker.resume_owners_run, args=(desk.resume_from_hub,), daemon=True).start()
+    if in_space or os.getpid() == 1:  # in a container, the end of the page is the end of the worker
+
+        def shut_down(*_: object) -> None:
+            desk.supervisor.shut_down()
+            sys.exit()
+
+        signal.signal(signal.SIGTERM, shut_down)
+    build_page(desk).launch(
+        server_name=host,
+        auth=credentials(host),
+        share=False,
+        max_file_size=limits.UPLOAD_BYTES,
+        blocked_paths=[str(runs_folder())],
+        # System fonts, so that the page needs no network.
+        theme=gr.themes.Default(
+            primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+        ),
+        css=Path(__file__).with_name("style.css").read_text(),
+        footer_links=["api"],
+        run_history=False,
+        enable_monitoring=False,
+        ssr_mode=False,
+    )

@@ -1,0 +1,114 @@
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.loopback_hub import Hub
+
+# The Hub's clients read their environment once, when they are imported.
+HUB, HOME = Hub().start(), tempfile.TemporaryDirectory()
+for name in [name for name in os.environ if name.startswith(("HF_", "SPACE_", "GRADIO_", "OPENLLM_RUNS"))]:
+    del os.environ[name]
+os.environ |= {
+    "HF_ENDPOINT": HUB.url,
+    "HF_HOME": HOME.name,
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "OPENLLM_HUB_PATIENCE_SECONDS": "2",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(__file__).parents[1]),
+}
+
+from tests.support import fixtures  # noqa: E402
+from tests.support.commands import Commands  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENLLM_RUNS_DIR", str(tmp_path / "runs"))
+
+
+@pytest.fixture
+def hub(base, tmp_path_factory, notes_text):
+    """Serves the tiny base as OpenLLM's small model, and a Parquet dataset under the default name."""
+    from openllm.hub import download
+
+    for state in (HUB.repos, HUB.faults, HUB.log, HUB.revoked, download.pinned):
+        state.clear()
+    HUB.add("model", "lemms/openllm-small-extended-7k", base)
+    HUB.add(
+        "dataset", "lemms/openllm-training-data", fixtures.parquet_dataset(tmp_path_factory.mktemp("data"), notes_text)
+    )
+    yield HUB
+    HUB.faults.clear()
+
+
+@pytest.fixture
+def alice(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "write-alice")
+    return hub
+
+
+@pytest.fixture
+def cli(capfd):
+    commands = Commands(capfd)
+    yield commands
+    commands.end_processes()
+
+
+@pytest.fixture(scope="session")
+def notes_text():
+    return fixtures.manual_paragraphs()[:400]
+
+
+@pytest.fixture(scope="session")
+def notes(tmp_path_factory, notes_text):
+    path = tmp_path_factory.mktemp("notes") / "notes.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in notes_text))
+    return path
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return fixtures.openllm_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A function from an architecture's name to the folder of a tiny model of it, with random weights."""
+    root = tmp_path_factory.mktemp("families")
+    return lambda name: fixtures.transformers_base(root / name, name)
+
+
+@pytest.fixture
+def job(base, notes):
+    """The flags of a short run on local files."""
+    return [
+        "--base",
+        base,
+        "--data",
+        notes,
+        "--steps",
+        12,
+        "--batch-size",
+        2,
+        "--accumulation",
+        2,
+        "--learning-rate",
+        3e-3,
+        "--eval-every",
+        6,
+    ]
+
+
+@pytest.fixture
+def reference():
+    if not os.environ.get("OPENLLM_REFERENCE_DIR"):
+        pytest.skip("OPENLLM_REFERENCE_DIR is not set")
+    return Path(os.environ["OPENLLM_REFERENCE_DIR"])

@@ -1,0 +1,229 @@
+import csv
+import gzip
+import io
+import json
+import zipfile
+
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from openllm.data import limits
+from openllm.data.passages import from_running_text
+
+TEXTS = ["First, a plain; sentence.", "NA", "007", "2024-03-01", 'Zürich said "so"\nand left.', "The last one."]
+LINES = [text.replace("\n", " ") for text in TEXTS]
+
+
+def table(header, rows, delimiter=",", above="", **options):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n", **options).writerows([header, *rows])
+    return above + out.getvalue()
+
+
+def json_lines(key="text"):
+    return "".join(json.dumps({"id": at, key: text}, ensure_ascii=False) + "\n" for at, text in enumerate(TEXTS))
+
+
+NUMBERED = list(enumerate(TEXTS))
+CONTENTS = {
+    "plain.csv": table(["id", "text"], NUMBERED),
+    "semicolons.csv": table(["id", "text"], NUMBERED, ";"),
+    "pipes.csv": table(["id", "text"], NUMBERED, "|"),
+    "tabs.tsv": table(["id", "text"], NUMBERED, "\t"),
+    "quoted.csv": table(["id", "text"], NUMBERED, quoting=csv.QUOTE_ALL),
+    "UPPER [1] case.CSV": table(["ID", "Text "], NUMBERED),
+    "title.csv": table(["id", "text"], NUMBERED, above="Export of notes, March\n\n"),
+    "padded title.csv": table(["id", "text", ""], NUMBERED, ";", above="Notes;;\n;;\n"),
+    "hint.csv": table(["id", "text"], NUMBERED, ";", above="sep=;\n"),
+    "empty rows.csv": table(["id", "text"], [[], *NUMBERED[:2], ["", ""], *NUMBERED[2:], []]),
+    "one column.csv": table(["text"], [[text] for text in TEXTS]),
+    "one column, unquoted commas.csv": table(["text"], [[text] for text in TEXTS], ";"),
+    "one column, other name.csv": table(["body"], [[text] for text in TEXTS]),
+    "one text column.csv": table(
+        ["id", "body", "date"], [(f"doc-{at}", text, "2024-01-01") for at, text in NUMBERED], ";", above="Notes\n"
+    ),
+    "plain.jsonl": json_lines(),
+    "key.JSONL": json_lines("Text "),
+    "other key.ndjson": "\n" + json_lines("body").replace("\n", "\n\n"),
+    "strings.jsonl": "\n".join(map(json.dumps, TEXTS)),
+    "list.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
+    "lines.json": json_lines(),
+}
+SAVINGS = {
+    "utf-8": lambda text: text.encode(),
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", CONTENTS)
+def test_a_table_reads_the_same_however_it_was_saved(cli, tmp_path, name):
+    for save in SAVINGS.values():
+        content = save(CONTENTS[name])
+        for suffix, packed in {"": content, ".gz": gzip.compress(content), ".ZST": zstandard.compress(content)}.items():
+            (tmp_path / (name + suffix)).write_bytes(packed)
+            assert cli.documents(name + suffix) == TEXTS
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_text_files_split_as_asked(cli, tmp_path, saving):
+    (tmp_path / "a.TXT").write_bytes(SAVINGS[saving]("\none\n  two\n \n\nthree\n"))
+    assert cli.documents("a.TXT") == ["one\n  two\n \n\nthree"]
+    assert cli.documents("a.TXT", "--split-on", "paragraph") == ["one\n  two", "three"]
+    assert cli.documents("a.TXT", "--split-on", "line") == ["one", "  two", "three"]
+
+
+def test_a_raw_tsv_keeps_its_quotes(cli, tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Well," she said\n2\tplain\n')
+    assert cli.documents("a.tsv") == ['"Well," she said', "plain"]
+
+
+def test_parquet_docx_and_pdf(cli, tmp_path):
+    import docx
+    import pyarrow
+    import pyarrow.parquet
+    from matplotlib.figure import Figure
+
+    pyarrow.parquet.write_table(pyarrow.table({"n": range(7), "Text ": [*TEXTS, None]}), "a.parquet")
+    assert cli.documents("a.parquet") == TEXTS
+    document = docx.Document()
+    for text in LINES:
+        document.add_paragraph(text)
+    document.add_table(1, 1).cell(0, 0).text = "in a table"
+    document.save("a.docx")
+    assert cli.documents("a.docx", "--split-on", "paragraph") == [*LINES, "in a table"]
+    for name, text in {"a.pdf": "some words", "scan.pdf": ""}.items():
+        figure = Figure()
+        figure.text(0.1, 0.5, text)
+        figure.savefig(name)
+    assert cli.documents("a.pdf", "scan.pdf") == ["some words"]
+    assert cli("inspect", "--data", "a.pdf", "scan.pdf")["skipped"] == {"PDFs without text (scanned?)": 1}
+
+
+def test_a_folder_and_its_zip_read_alike_and_count_what_they_skip(cli, tmp_path):
+    files = {
+        "a.md": b"# A",
+        "b/c.py": b"x = 1",
+        "b/d.png": b"\x89PNG",
+        "e.bin": b"\0\1",
+        "f.txt": b"",
+        ".env": b"KEY=1",
+    }
+    files |= {".DS_Store": b"\0", "__MACOSX/._a.md": b"\0", ".git/config": b"[core]"}
+    with zipfile.ZipFile("notes.ZIP", "w") as archive:
+        for name, content in files.items():
+            (tmp_path / "notes" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "notes" / name).write_bytes(content)
+            archive.writestr(name, content)
+    for source in ("notes", "notes.ZIP"):
+        assert cli.documents(source) == ["# A", "x = 1"]
+        assert cli("inspect", "--data", source)["skipped"] == {
+            "images": 1,
+            ".bin files": 1,
+            "empty files": 1,
+            "hidden files": 1,
+        }
+
+
+def test_an_archive_writes_nothing(cli, tmp_path):
+    (tmp_path / "in").mkdir()
+    with zipfile.ZipFile("in/a.zip", "w") as archive:
+        archive.writestr("../escaped.txt", "text")
+    assert cli.documents("in/a.zip") == ["text"]
+    assert not list(tmp_path.parent.rglob("escaped.txt"))
+
+
+def test_another_encoding_is_named_or_given(cli, tmp_path):
+    (tmp_path / "old.txt").write_bytes("café".encode("cp1252"))
+    message = cli.fails("inspect", "--data", "old.txt")
+    assert "old.txt" in message and "--encoding" in message
+    assert (
+        cli.documents("old.txt", "--encoding", "cp1252")
+        == cli.documents("old.txt", "--encoding", "latin-1")
+        == ["café"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": oops}\n', "a.jsonl, line 3"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n', "a.jsonl, line 2"),
+        ("a.json", '[\n{"text": "a"},\n{"text": oops}\n]', "a.json, line 3"),
+        ("a.csv", 'id,text\n1,"two\nlines"\n2,one,too many\n', "a.csv, line 4"),
+        ("a.csv", 'id,text\n1,fine\n2,"never closed\n3,more\n', "a.csv, line 3"),
+        ("a.csv", "title,body\nA title,Some words\n", "'title', 'body'"),
+        ("a.csv", "A first sentence with no header above it.\nAnother one.\n", "no clear header"),
+        ("a.parquet", "not parquet", "a.parquet cannot be read"),
+        ("a.pdf", "not a PDF", "a.pdf cannot be read"),
+        ("a.txt.gz", "not gzip", "a.txt.gz cannot be read"),
+        ("a.zip", "not a zip", "a.zip is not a whole zip"),
+        ("a.xlsx", "PK", ".xlsx files: 1"),
+    ],
+)
+def test_a_broken_file_is_named(cli, tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert expected in cli.fails("inspect", "--data", name)
+
+
+def test_a_broken_line_far_into_the_data_is_found_before_step_1(cli, job, notes, tmp_path):
+    (tmp_path / "a.jsonl").write_text(notes.read_text() * 20 + "broken\n")
+    assert "line 8001" in cli.fails("train", *job, "--data", "a.jsonl", "--output", "run")
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_input_past_a_limit_is_refused(cli, tmp_path, monkeypatch):
+    for limit in ("ROW_CHARACTERS", "UNPACKED_BYTES"):
+        monkeypatch.setattr(limits, limit, 1000)
+    monkeypatch.setattr(limits, "FILES", 2)
+    (tmp_path / "row.jsonl").write_text(json.dumps({"text": "x" * 2000}))
+    (tmp_path / "row.json").write_text(json.dumps([{"text": "x" * 2000}]))
+    (tmp_path / "big.txt.gz").write_bytes(gzip.compress(b"x" * 2000))
+    for name, members in {"big.zip": ["x" * 2000], "many.zip": "abc"}.items():
+        with zipfile.ZipFile(name, "w") as archive:
+            for at, content in enumerate(members):
+                archive.writestr(f"{at}.txt", content)
+    for name in ("row.jsonl", "row.json", "big.txt.gz", "big.zip", "many.zip", "."):
+        assert "limit of" in cli.fails("inspect", "--data", name)
+
+
+def test_repeats_are_counted_and_removed_and_documents_capped(cli, tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\na\nc\na\n")
+    lines = ("a.txt", "--split-on", "line")
+    assert cli("inspect", "--data", *lines)["repeats"] == 2
+    assert cli.documents(*lines, "--dedupe") == ["a", "b", "c"]
+    assert cli.documents(*lines, "--max-documents", 2) == ["a", "b"]
+
+
+def test_a_format_file_picks_the_entry_for_the_filled_columns(cli, tmp_path):
+    formats = {
+        "instruction,output": "%instruction% => %output%",
+        "instruction,input,output": "%instruction% (%input%) => %output%",
+    }
+    (tmp_path / "format.json").write_text(json.dumps(formats))
+    (tmp_path / "a.csv").write_text("instruction,input,output\nadd,%output%,3\ngreet,,100% hi\n")
+    assert cli.documents("a.csv", "--format-file", "format.json") == ["add (%output%) => 3", "greet => 100% hi"]
+    (tmp_path / "a.csv").write_text("instruction,input,output\nadd,,\n")
+    assert "line 2" in cli.fails("inspect", "--data", "a.csv", "--format-file", "format.json")
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.text("ab \n", max_size=300), st.integers(1, 40), st.sampled_from(["file", "paragraph", "line"]))
+def test_running_text_loses_nothing_wherever_its_chunks_end(text, chunk, split_on):
+    def read(chunks):
+        return list(from_running_text("a", chunks, split_on, size=8))
+
+    passages = read(text[at : at + chunk] for at in range(0, len(text), chunk))
+    documents = "".join(passage.text + "\0" * passage.ends for passage in passages).split("\0")[:-1]
+    groups = [[]]
+    for line in text.split("\n"):
+        if split_on == "line" or (split_on == "paragraph" and not line.strip()):
+            groups.append([])
+        if groups[-1] or line.strip():
+            groups[-1].append(line)
+    assert documents == ["\n".join(group).rstrip() for group in groups if group]
+    assert all(len(passage.text) <= 16 for passage in passages)

@@ -1,0 +1,285 @@
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from openllm.config import Settings
+from openllm.data.windows import Window
+from openllm.models.load import load_base
+from openllm.models.native import NativeModel
+from tests.support import fixtures
+from tests.support.commands import losses, read
+
+PAIRS = ("--prompt-column", "q", "--response-column", "a")
+
+
+@pytest.fixture
+def held_out(tmp_path):
+    texts = fixtures.manual_paragraphs()[500:520]
+    fixtures.write_rows(tmp_path / "held-out.jsonl", texts)
+    return texts
+
+
+@pytest.fixture
+def train(cli, job, held_out):
+    def train(base, *flags, output="run"):
+        done = cli("train", *job, "--base", base, "--eval-data", "held-out.jsonl", "--output", output, *flags)
+        assert done["eval_loss"] < done["base_eval_loss"]
+        return done
+
+    return train
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    rows = [{"q": f"say {at} and {at % 7}", "a": "the value"} for at in range(200)]
+    fixtures.write_rows(tmp_path / "pairs.jsonl", rows)
+    fixtures.write_rows(tmp_path / "few.jsonl", rows[:5])
+    return rows[:5]
+
+
+@pytest.mark.parametrize(
+    ("family", "packs", "fuses"),
+    [("gpt2", True, True), ("llama", True, True), ("gemma2", True, False), ("bloom", False, True)],
+)
+def test_documents_stay_isolated_and_gradients_are_those_of_transformers(families, family, packs, fuses):
+    model, plain = load_base(Settings(base=str(families(family)))).train(), fixtures.plain_model(families(family))
+    assert (model.packs, model.fuses(), isinstance(model, NativeModel)) == (packs, fuses, family == "gpt2")
+    model.accumulate_in_place()
+    rows = [[np.random.default_rng(length).integers(2, 300, length) for length in row] for row in ([30, 5, 20], [40])]
+    (ours := model([[Window(ids[:-1], ids[1:]) for ids in row] for row in rows], 1.0)).backward()
+    documents = [torch.tensor(ids)[None] for row in rows for ids in row]
+    (expected := sum(plain(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in documents)).backward()
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(
+        model.embedding().weight.grad, plain.get_input_embeddings().weight.grad, rtol=1e-3, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "is_adapter"),
+    [
+        ("gpt2", [], False),
+        ("gpt2", ["--method", "lora"], True),
+        (
+            "gpt2",
+            ["--method", "lora", "--dora", "--lora-embeddings", "--lora-targets", "c_attn", "--loraplus-ratio", 4],
+            True,
+        ),
+        ("llama", ["--gradient-checkpointing", "--neftune-alpha", 5, "--optimizer", "adafactor"], False),
+        ("llama", ["--method", "lora", "--rslora", "--lora-dropout", 0.1, "--gradient-checkpointing"], True),
+        ("llama", ["--method", "lora", "--merge", "--lora-embeddings"], False),
+        ("bloom", ["--method", "lora", "--seq-len", 64], True),
+        ("openllm", ["--method", "lora"], False),
+    ],
+)
+def test_the_result_gives_the_trainers_loss_in_plain_transformers_or_peft(
+    cli, train, families, base, held_out, family, flags, is_adapter
+):
+    done = train(base if family == "openllm" else families(family), *flags)
+    assert Path("run/model/adapter_config.json").exists() == is_adapter
+    context = 2048 if family == "bloom" else 64
+    assert fixtures.plain_loss(Path("run/model").resolve(), held_out, context) == pytest.approx(
+        done["eval_loss"], abs=1e-4
+    )
+    assert cli("evaluate", "--base", "run/model", "--data", "held-out.jsonl")["loss"] == pytest.approx(
+        done["eval_loss"], abs=1e-4
+    )
+    assert f"license: {'gpl-3.0' if family == 'openllm' else 'apache-2.0'}" in Path("run/model/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [("llama", ["4bit"]), ("llama", ["8bit", "--merge"]), ("openllm", ["4bit"])]
+)
+def test_lora_on_a_quantized_base(train, families, base, held_out, family, flags):
+    done = train(base if family == "openllm" else families(family), "--method", "lora", "--quantize", *flags)
+    assert fixtures.plain_loss(Path("run/model").resolve(), held_out) == pytest.approx(done["eval_loss"], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("flags", "part"), [(["--train-layers", 1], ".layers.1."), (["--train-modules", "mlp"], ".mlp.")]
+)
+def test_freeze_changes_only_what_it_names(train, families, flags, part):
+    train(families("llama"), "--method", "freeze", *flags)
+    before, after = (
+        safetensors.torch.load_file(Path(it) / "model.safetensors") for it in (families("llama"), "run/model")
+    )
+    assert {name for name in before if not torch.equal(before[name], after[name])} == {
+        name for name in before if part in name
+    }
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_adapters_train_further_and_merge_in_order(cli, train, families, family):
+    import peft
+
+    first = train(families(family), "--method", "lora", output="first")
+    second = train(families(family), "--method", "lora", "--adapter", "first/model", output="second")
+    assert second["base_eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-5)
+    cli("merge", "--base", families(family), "--adapter", "first/model", "second/model", "--output", "merged")
+    stacked = peft.PeftModel.from_pretrained(
+        fixtures.plain_model(Path("first/model")).merge_and_unload(), "second/model"
+    )
+    ids = torch.arange(2, 40)[None]
+    torch.testing.assert_close(
+        fixtures.plain_model(Path("merged"))(ids).logits, stacked(ids).logits, atol=1e-4, rtol=1e-4
+    )
+    other = families("llama" if family == "gpt2" else "gpt2")
+    assert "does not fit" in cli.fails("merge", "--base", other, "--adapter", "first/model", "--output", "wrong")
+
+
+def test_pairs_are_scored_on_the_response_and_its_eos(cli, families, pairs):
+    model, tokenizer = (
+        fixtures.plain_model(families("llama")),
+        transformers.AutoTokenizer.from_pretrained(families("llama")),
+    )
+    for flags, prompt_of in [
+        ((), lambda q: "<s>" + q),
+        (("--chat-template",), lambda q: f"<|user|>{q}</s>\n<|assistant|>"),
+    ]:
+        found, expected = cli("evaluate", "--base", families("llama"), "--data", "few.jsonl", *PAIRS, *flags), []
+        for row in pairs:
+            prompt, response = tokenizer([prompt_of(row["q"]), row["a"] + "</s>"])["input_ids"]
+            expected.append(
+                model(
+                    torch.tensor([prompt + response]), labels=torch.tensor([[-100] * len(prompt) + response])
+                ).loss.item()
+            )
+        assert (found["loss"], found["tokens"]) == (pytest.approx(np.mean(expected), abs=1e-4), 5 * len(response))
+
+
+def test_every_assistant_turn_of_a_conversation_is_scored(cli, families, tmp_path):
+    turns = [{"role": role, "content": "the"} for role in ("system", "user", "assistant", "user", "assistant")]
+    fixtures.write_rows(tmp_path / "chat.jsonl", [{"messages": turns}])
+    reply = transformers.AutoTokenizer.from_pretrained(families("llama"))("the</s>")["input_ids"]
+    assert cli("evaluate", "--base", families("llama"), "--data", "chat.jsonl", "--chat-template")["tokens"] == 2 * len(
+        reply
+    )
+
+
+def test_text_to_text_learns_pairs_and_predicts_them(cli, families, pairs):
+    cli(
+        "train",
+        "--base",
+        families("t5"),
+        "--data",
+        "pairs.jsonl",
+        *PAIRS,
+        "--steps",
+        40,
+        "--learning-rate",
+        1e-2,
+        "--seq-len",
+        32,
+        "--output",
+        "run",
+    )
+    found = cli("evaluate", "--base", "run/model", "--data", "few.jsonl", *PAIRS, "--predictions", "out.jsonl")
+    assert (found["token_accuracy"], found["exact_match"], found["rouge_l"]) == (1, 1, 1)
+    assert json.loads(Path("out.jsonl").read_text().splitlines()[0])["prediction"] == "the value"
+    model, tokenizer = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained("run/model"),
+        transformers.AutoTokenizer.from_pretrained("run/model"),
+    )
+    encoded = [[torch.tensor([tokenizer(row[key] + "</s>")["input_ids"]]) for key in "qa"] for row in pairs]
+    assert found["loss"] == pytest.approx(np.mean([model(q, labels=a).loss.item() for q, a in encoded]), abs=1e-4)
+
+
+def test_a_shortened_prompt_is_reported(cli, base, tmp_path):
+    fixtures.write_rows(tmp_path / "long.jsonl", [{"q": f"{at} " + "the value " * 100, "a": "yes"} for at in range(30)])
+    assert "shortened" in cli("train", "--base", base, "--data", "long.jsonl", *PAIRS, "--steps", 1)["warnings"][0]
+
+
+@pytest.mark.parametrize("special", [{"eos_token": "</s>"}, {"bos_token": "<s>"}, {}])
+def test_a_tokenizer_named_apart_may_lack_special_tokens(cli, train, families, special):
+    fixtures.byte_tokenizer(**special).save_pretrained("tokenizer")
+    done = train(families("llama"), "--tokenizer", "tokenizer", "--method", "lora")
+    assert cli("evaluate", "--base", "run/model", "--data", "held-out.jsonl")["loss"] == pytest.approx(
+        done["eval_loss"], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_rope_scaling_lengthens_the_context(train, families, held_out, kind):
+    done = train(families("llama"), "--rope-scaling", kind, "--seq-len", 128)
+    assert read("run/model/config.json")["rope_parameters"]["rope_type"] == kind
+    assert fixtures.plain_loss(Path("run/model"), held_out, 128) == pytest.approx(done["eval_loss"], abs=1e-4)
+
+
+def test_added_tokens_spell_a_new_script_and_keep_the_old_ids(cli, base, tmp_path):
+    words = ["мороз", "и", "солнце", "день", "чудесный", "ещё", "ты", "дремлешь", "друг", "прелестный", "пора", "красавица", "проснись"]
+    texts = [" ".join(random.Random(at).choices(words, k=12)) for at in range(300)]
+    fixtures.write_rows(tmp_path / "ru.jsonl", texts)
+    assert cli("inspect", "--data", "ru.jsonl", "--base", base)["unk_share"] > 0.3
+    done = cli(
+        "train",
+        "--base",
+        base,
+        "--data",
+        "ru.jsonl",
+        "--add-tokens",
+        60,
+        "--steps",
+        20,
+        "--learning-rate",
+        1e-2,
+        "--output",
+        "run",
+    )
+    assert cli("inspect", "--data", "ru.jsonl", "--base", "run/model")["unk_share"] == 0
+    old, new = load_base(Settings(base=str(base))).tokenizer, load_base(Settings(base="run/model")).tokenizer
+    assert new.size == old.size + 60 and new.encode(fixtures.manual_paragraphs()[:50]) == old.encode(
+        fixtures.manual_paragraphs()[:50]
+    )
+    assert read("run/result.json")["verdict"]["new"]["unit"] == "bits per byte" and "got better" in done["verdict"]
+    assert "cannot load this model" in Path("run/model/README.md").read_text()
+    assert fixtures.plain_loss(Path("run/model"), texts) == pytest.approx(
+        cli("evaluate", "--base", "run", "--data", "ru.jsonl")["loss"], abs=1e-4
+    )
+
+
+def test_remote_code_runs_only_on_the_flag(cli, families, job):
+    shutil.copytree(families("llama"), "custom")
+    Path("custom/own.py").write_text(
+        "import transformers\nopen('ran', 'w').close()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    Path("custom/config.json").write_text(json.dumps(read("custom/config.json") | own))
+    Path("settings.json").write_text('{"trust_remote_code": true}')
+    assert "--trust-remote-code" in cli.fails("train", *job, "--base", "custom", "--config", "settings.json")
+    assert not Path("ran").exists()
+    cli("train", *job, "--base", "custom", "--trust-remote-code")
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "reason"),
+    [
+        ("t5", [], "learns from pairs"),
+        ("bert", [], "reads ahead"),
+        ("gpt2", ["--rope-scaling", "linear"], "rotary"),
+        ("gpt2", ["--seq-len", 128], "context of 64"),
+        ("llama", ["--add-tokens", 10], "SentencePiece"),
+        ("llama", ["--method", "lora", "--lora-targets", "q_proj", "c_attn"], "no module 'c_attn'"),
+        ("llama", ["--method", "freeze", "--train-layers", 3], "has 2 layers"),
+        ("bloom", ["--parallel", "fsdp"], "pads"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_step_1(cli, job, families, family, flags, reason):
+    assert reason in cli.fails("train", *job, "--base", families(family), *flags, "--output", "run")
+    assert not Path("run/metrics.jsonl").exists()
+
+
+def test_noise_and_dropout_touch_training_only(cli, job):
+    for name, flags in {"plain": [], "noise": ["--neftune-alpha", 15], "dropout": ["--dropout", 0.2]}.items():
+        cli("train", *job, "--steps", 1, "--output", name, *flags)
+    assert losses("plain")[0] == losses("noise")[0] == losses("dropout")[0]
+    assert len({losses(name)[1]["loss"] for name in ("plain", "noise", "dropout")}) == 3

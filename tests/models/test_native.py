@@ -1,0 +1,169 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import openllm
+from openllm.config import Settings
+from openllm.data.windows import Window
+from openllm.generate import Sampling, new_tokens, pick
+from openllm.models import attention, loss, matmul, vocabulary
+from openllm.models.load import load_base
+from openllm.models.pieces import PieceTokenizer
+from tests.support import fixtures
+
+
+def random_sequences(rows):
+    generator = np.random.default_rng(0)
+    documents = ([generator.integers(4, 300, length + 1) for length in row] for row in rows)
+    return [[Window(ids[:-1], ids[1:].copy()) for ids in row] for row in documents]
+
+
+def test_the_python_api_is_openllms():
+    model = openllm.create_model("small")
+    assert model.get_num_params() == 35_823_616
+    targets = torch.tensor([[5, -1, 7]])
+    logits, mean = model(torch.tensor([[1, 2, 3]]), targets)
+    assert mean.item() == pytest.approx(-logits[0].log_softmax(1)[[0, 2], [5, 7]].mean().item())
+
+
+@pytest.mark.parametrize("way", ["in place", "by autograd", "onednn", "masked", "recomputed"])
+def test_the_fused_path_equals_plain_transformers_on_each_document_alone(base, tmp_path, monkeypatch, way):
+    model = load_base(Settings(base=str(base)))
+    model.save(tmp_path, 0)
+    plain = fixtures.plain_model(tmp_path)
+    monkeypatch.setattr(loss, "CPU_ROWS", 16)
+    if way == "onednn":
+        monkeypatch.setattr(matmul, "PREFERS_ONEDNN", True)
+        monkeypatch.setattr(matmul, "SMALLEST_SIDE", 1)
+    if way == "recomputed":
+        model.recompute_activations()
+    if way != "by autograd":
+        model.accumulate_in_place()
+    model.compiled = way == "masked"  # which selects the attention of a GPU
+    sequences = random_sequences([[30, 1, 20], [64], [7, 9]])
+    sequences[0][0].targets[:4] = -1
+    ours = expected = 0
+    for part in (sequences[:1], sequences[1:]):
+        (found := model(part, 0.01)).backward()
+        ours += found.item()
+    for window in (window for sequence in sequences for window in sequence):
+        logits = plain(torch.tensor(window.inputs)[None]).logits[0]
+        expected += 0.01 * torch.nn.functional.cross_entropy(
+            logits, torch.tensor(window.targets), ignore_index=-1, reduction="sum"
+        )
+    expected.backward()
+    assert ours == pytest.approx(expected.item(), rel=1e-6)
+    for name, weight in model.network.named_parameters():
+        wanted = plain.get_parameter(name).grad
+        torch.testing.assert_close(
+            weight.grad, wanted.T if ".c_" in name and wanted.dim() == 2 else wanted, rtol=1e-4, atol=1e-6
+        )
+
+
+def test_variable_length_attention_is_asked_for_causal_attention_within_each_document(monkeypatch):
+    from torch.nn.attention import varlen
+
+    def by_its_documentation(query, key, value, starts, key_starts, longest, longest_key, *, window_size):
+        assert window_size == (-1, 0) and starts.dtype == torch.int32 and longest == longest_key == starts.diff().max()
+        owner = torch.bucketize(torch.arange(len(query)), key_starts, right=True)
+        scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
+        return torch.einsum(
+            "hqk,khd->qhd", scores.masked_fill(~(owner[:, None] == owner).tril(), -torch.inf).softmax(2), value
+        )
+
+    monkeypatch.setattr(varlen, "varlen_attn", by_its_documentation)  # the real kernel needs CUDA
+    qkv = torch.randn(12, 3, 2, 8)
+    torch.testing.assert_close(
+        attention.variable_length([3, 8, 1], qkv.device)(qkv, 0), attention.one_by_one([3, 8, 1])(qkv, 0)
+    )
+
+
+@pytest.mark.parametrize("layout", ["hub-export", "native-export", "trainer-checkpoint"])
+def test_the_reference_bases_give_openllms_own_figures(cli, reference, layout):
+    expected, folder = json.loads((reference / "bases/expected.json").read_text()), reference / "bases" / layout
+    found = cli(
+        "evaluate", "--base", folder, "--data", reference / "data/wikipedia-heldout.txt", "--split-on", "paragraph"
+    )
+    assert found["loss"] == pytest.approx(expected["heldout"]["mean_loss"], abs=1e-4)
+    assert (found["documents"], found["tokens"]) == (
+        expected["heldout"]["documents"],
+        expected["heldout"]["predicted_tokens"],
+    )
+    model = load_base(Settings(base=str(folder)))
+    assert model.origin.steps == 7000
+    for prompt in expected["prompts"]:
+        assert [model.tokenizer.bos, *model.tokenizer.encode([prompt["text"]])[0]] == prompt["ids"]
+        logits = model.network(torch.tensor([prompt["ids"]]))[0][0, -1]
+        assert logits[:16].tolist() == pytest.approx(prompt["last_position_first_logits"], abs=1e-4)
+        assert next(new_tokens(model, prompt["ids"], Sampling())) == prompt["next_id"]
+
+
+class Payload:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+def test_loading_is_strict_and_runs_no_code(cli, base, notes, tmp_path):
+    shutil.copytree(base, "copy")
+    state, scoring = torch.load("copy/pytorch_model.bin"), ("evaluate", "--base", "copy", "--data", notes)
+    expected = cli(*scoring)
+    torch.save({f"_orig_mod.{name}": tensor for name, tensor in state.items()}, "copy/pytorch_model.bin")
+    assert cli(*scoring) == expected
+    del state["transformer.ln_f.bias"]
+    torch.save(state, "copy/pytorch_model.bin")
+    assert "ln_f.bias" in cli.fails(*scoring)
+    torch.save({"weights": Payload()}, "copy/pytorch_model.bin")
+    assert "never run" in cli.fails(*scoring) and not (tmp_path / "ran").exists()
+
+
+def test_a_missing_base_offers_scratch(cli, hub):
+    message = cli.fails("train", "--base", "medium")
+    assert "lemms/openllm-medium-extended-7k" in message and "--base scratch --size medium" in message
+
+
+@pytest.fixture(scope="module", params=["openllm", "scratch", "extended"])
+def both_tokenizers(request, base, tmp_path_factory):
+    ours, folder = PieceTokenizer.read(base / "tokenizer.model"), tmp_path_factory.mktemp("tokenizer")
+    if request.param == "scratch":
+        ours = vocabulary.new_tokenizer(["def f():\n    return  1\n", *fixtures.manual_paragraphs()[:200]] * 2, 600)
+    if request.param == "extended":
+        ours = vocabulary.extended_tokenizer(ours, ["жук и жужелица жили the жизнь"] * 5, 30)
+    ours.save(folder, 64)
+    return ours, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.lists(st.sampled_from([*"  \n\t\r▁é東жу.", "the", "value", "жук", "<s>", "<unk>", "<0x0A>", "ing"])).map("".join)
+)
+def test_transformers_gets_our_ids(both_tokenizers, text):
+    ours, theirs = both_tokenizers
+    assert theirs(text)["input_ids"] == [ours.bos, *ours.encode([text])[0]]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bloom"])
+def test_greedy_generation_with_a_cache_equals_transformers(families, family):
+    prompt = [0, 17, 45, 99]
+    ours = list(new_tokens(load_base(Settings(base=str(families(family)))), prompt, Sampling(20)))
+    theirs = fixtures.plain_model(families(family)).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
+    assert ours == [token for token in theirs[0, 4:].tolist() if token != 1]
+
+
+def test_generation_goes_on_past_the_context(cli, base):
+    assert (
+        len(cli.text("generate", "--base", base, "--prompt", "the " * 100, "--temperature", 0, "--max-new-tokens", 150))
+        > 150
+    )
+    assert "longer than the context" in cli.err
+
+
+def test_top_k_and_top_p_limit_what_is_sampled():
+    logits, generator = torch.tensor([0.1, 0.5, 0.25, 0.15]).log(), torch.Generator().manual_seed(0)
+    for limit, expected in [({}, {0, 1, 2, 3}), ({"top_k": 3}, {1, 2, 3}), ({"top_p": 0.7}, {1, 2})]:
+        assert {pick(logits, Sampling(temperature=1, **limit), generator) for _ in range(200)} == expected

@@ -1,0 +1,160 @@
+"""Tiny bases and datasets, and independent answers to compare with. None of this uses the code under test."""
+
+import io
+import json
+import re
+from functools import cache
+from pydoc_data.topics import topics
+
+import sentencepiece
+import torch
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+VOCABULARY, WIDTH, CONTEXT = 400, 32, 64
+
+
+@cache
+def manual_paragraphs():
+    paragraphs = (" ".join(text.split()) for text in re.split(r"\n\s*\n", "\n\n".join(topics.values())))
+    return [text for text in dict.fromkeys(paragraphs) if len(text) > 40]
+
+
+def parquet_dataset(folder, texts, files=2, rows_per_group=50, split="train"):
+    import pyarrow
+    import pyarrow.parquet
+
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    for at in range(files):
+        path = folder / "data" / f"{split}-{at:05d}-of-{files:05d}.parquet"
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts[at::files]}), path, row_group_size=rows_per_group)
+    return folder
+
+
+def openllm_base(folder):
+    """Random weights in the layout of OpenLLM's 7k repo."""
+    model = io.BytesIO()
+    ids = {"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3}
+    options = {"model_type": "bpe", "normalization_rule_name": "identity", "minloglevel": 2, **ids}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(manual_paragraphs()), model_writer=model, vocab_size=VOCABULARY, **options
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    torch.manual_seed(0)
+    state = {
+        "transformer.wte.weight": torch.randn(VOCABULARY, WIDTH) / 20,
+        "transformer.wpe.weight": torch.randn(CONTEXT, WIDTH) / 20,
+    }
+    state |= {"transformer.ln_f.weight": torch.ones(WIDTH), "transformer.ln_f.bias": torch.zeros(WIDTH)}
+    state["lm_head.weight"] = state["transformer.wte.weight"]
+    for layer in ("transformer.h.0", "transformer.h.1"):
+        state[f"{layer}.attn.bias"] = torch.ones(1, 1, CONTEXT, CONTEXT).tril()
+        for norm in ("ln_1", "ln_2"):
+            state |= {f"{layer}.{norm}.weight": torch.ones(WIDTH), f"{layer}.{norm}.bias": torch.zeros(WIDTH)}
+        for name, (rows, columns) in {
+            "attn.c_attn": (3, 1),
+            "attn.c_proj": (1, 1),
+            "mlp.c_fc": (4, 1),
+            "mlp.c_proj": (1, 4),
+        }.items():
+            state[f"{layer}.{name}.weight"] = torch.randn(rows * WIDTH, columns * WIDTH) / 10
+            state[f"{layer}.{name}.bias"] = torch.randn(rows * WIDTH) / 50
+    torch.save(state, folder / "pytorch_model.bin")
+    shape = {
+        "vocab_size": VOCABULARY,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_embd": WIDTH,
+        "block_size": CONTEXT,
+        "dropout": 0.1,
+        "bias": True,
+    }
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "gpt", "training_steps": 7000, "model_size": "small", **shape})
+    )
+    return folder
+
+
+def byte_tokenizer(**special):
+    import tokenizers
+    import transformers
+
+    inner = tokenizers.ByteLevelBPETokenizer()
+    inner.train_from_iterator(
+        manual_paragraphs()[:300], VOCABULARY, special_tokens=list(special.values()), show_progress=False
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner._tokenizer, chat_template=CHAT_TEMPLATE, **special
+    )
+
+
+def transformers_base(folder, family):
+    import transformers as tf
+
+    if folder.exists():
+        return folder
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
+    rotary = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+    }
+    rotary |= {"max_position_embeddings": CONTEXT, "initializer_range": 0.1, **ids}
+    config = {
+        "gpt2": lambda: tf.GPT2Config(
+            n_embd=64, n_layer=2, n_head=2, n_positions=CONTEXT, initializer_range=0.1, **ids
+        ),
+        "llama": lambda: tf.LlamaConfig(**rotary, tie_word_embeddings=True),
+        "gemma2": lambda: tf.Gemma2Config(**rotary, head_dim=16, final_logit_softcapping=3.0),
+        "bloom": lambda: tf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, initializer_range=0.1, **ids),
+        "bert": lambda: tf.BertConfig(**rotary),
+        "t5": lambda: tf.T5Config(
+            d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=2, decoder_start_token_id=0, **ids
+        ),
+    }[family]()
+    torch.manual_seed(0)
+    (tf.AutoModelForSeq2SeqLM if family == "t5" else tf.AutoModelForCausalLM).from_config(config).save_pretrained(
+        folder
+    )
+    byte_tokenizer(bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    return folder
+
+
+def plain_model(folder):
+    import peft
+    import transformers
+
+    is_adapter = (folder / "adapter_config.json").exists()
+    return (
+        (peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM)
+        .from_pretrained(str(folder))
+        .eval()
+    )
+
+
+@torch.no_grad()
+def plain_loss(folder, texts, context=CONTEXT):
+    """The loss as the docs define it, by `transformers` and `peft` alone."""
+    import transformers
+
+    model, tokenizer = plain_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    total = count = 0
+    for text in texts:
+        ids = [tokenizer.bos_token_id, *tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+        for start in range(0, len(ids) - 1, context):
+            window = torch.tensor(ids[start : start + context + 1])
+            total += torch.nn.functional.cross_entropy(
+                model(window[None, :-1]).logits[0], window[1:], reduction="sum"
+            ).item()
+        count += len(ids) - 1
+    return total / count
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row if isinstance(row, dict) else {"text": row}) + "\n" for row in rows))
+    return path

@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support import fixtures
+from tests.support.commands import metrics, status, wait_for_step
+
+
+def processes(count):
+    return ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}")
+
+
+def curve(run):
+    return [line.get("loss", line.get("eval_loss")) for line in metrics(run)]
+
+
+@pytest.mark.parametrize(("first", "then", "method"), [("ddp", "fsdp", "full"), ("fsdp", "ddp", "lora")])
+def test_both_engines_match_one_process_through_stops_and_other_numbers_of_processes(
+    cli, job, notes_text, families, tmp_path, first, then, method
+):
+    fixtures.write_rows(tmp_path / "held.jsonl", notes_text[:20])
+    flags = [
+        *job,
+        "--steps",
+        150,
+        "--eval-every",
+        50,
+        "--learning-rate",
+        1e-3,
+        "--eval-data",
+        "held.jsonl",
+        "--method",
+        method,
+    ]
+    flags += ["--base", families("llama")] * (method == "lora")
+    cli("train", *flags, "--accumulation", 4, "--output", "alone")
+    step = 0
+    for count, arguments in (
+        (2, ["train", *flags, "--parallel", first, "--output", "run"]),
+        (2, ["resume", "run", "--parallel", then, "--batch-size", 3]),
+    ):
+        process = cli.spawn(*arguments, launcher=processes(count), GLOO_SOCKET_IFNAME="lo")
+        wait_for_step("run", step + 8)
+        done = cli("stop", "run")
+        assert process.wait() == 0 and done["status"] == "Stopped", process.log.read_text()
+        assert process.log.read_text().count('"status"') == 1
+        assert fixtures.plain_loss(Path("run/model").resolve(), notes_text[:20]) == pytest.approx(
+            done["eval_loss"], abs=1e-4
+        )
+        step = done["current_step"]
+    cli("resume", "run")
+    assert status("run")["status"] == "Completed" and curve("run") == pytest.approx(curve("alone"), abs=1e-4)
