@@ -8,12 +8,15 @@ import re
 import resource
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+IS_GLIBC = platform.libc_ver()[0] == "glibc"
+LEAN_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 DOLLARS_PER_HOUR = {"a100": 2.50, "a10g": 1.00, "l4": 0.80, "t4": 0.40}
 UPGRADED_CPU_DOLLARS_PER_HOUR = 0.03
 
@@ -27,7 +30,7 @@ def read_numbers(*names: str) -> list[int]:
 def cpu_cores() -> int:
     limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        limits = [min(len(os.sched_getaffinity(0)), os.cpu_count() or 1 if in_space() else limits[0])]
+        limits.append(len(os.sched_getaffinity(0)))
     for quota in (read_numbers("cpu.max"), read_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
         if len(quota) == 2:
             limits.append(quota[0] / quota[1])
@@ -52,11 +55,24 @@ def peak_memory_bytes() -> int:
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the kernel, which would fault them in again at every step."""
-    if platform.libc_ver()[0] == "glibc":
+    if IS_GLIBC:
         trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    if IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def restart_with_lean_allocator() -> None:
+    """Small blocks that glibc caches keep freed tensors from merging, which costs a tenth of the peak memory.
+
+    The cache can be turned off only at a process's start, so this process becomes a new one with the same id.
+    """
+    if IS_GLIBC and "GLIBC_TUNABLES" not in os.environ:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_ALLOCATOR)
 
 
 @cache

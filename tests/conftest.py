@@ -39,7 +39,7 @@ def hub(base, tmp_path_factory, notes_text):
     """Serves the tiny base as OpenLLM's small model, and a Parquet dataset under the default name."""
     from openllm.hub import download
 
-    for state in (HUB.repos, HUB.faults, HUB.log, HUB.revoked, download.pinned):
+    for state in (HUB.repos, HUB.blobs, HUB.faults, HUB.log, HUB.revoked, download.pinned):
         state.clear()
     HUB.add("model", "lemms/openllm-small-extended-7k", base)
     HUB.add(

@@ -6,6 +6,7 @@ import sys
 
 from tqdm import tqdm
 
+from openllm import machine
 from openllm.cli.parser import make_parser
 from openllm.errors import explain
 
@@ -42,4 +43,6 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["train"], ["resume"], ["plan"]):
+        machine.restart_with_lean_allocator()
     sys.exit(run())

@@ -38,13 +38,12 @@ def find_layout(name: str, sample: list[str], wanted: set[str]) -> Layout:
         (-len(cells), at, order, delimiter)
         for order, (delimiter, rows) in enumerate(tables.items())
         for at, cells in enumerate(rows[:HEADER_SEARCH_ROWS])
-        if wanted & set(map(normalise, cells)) and looks_like_header(cells)
+        if wanted & set(map(normalise, cells)) and (at == 0 or looks_like_header(cells))
     ]
-    regular = [layout for delimiter in DELIMITERS if (layout := regular_layout(delimiter, tables[delimiter]))]
     if named:
         _, at, _, delimiter = min(named)
-        # Unless a regular table has its header higher up, and the name is just one of its values.
-        return next((it for it in regular if it.delimiter == delimiter and it.header_row < at), Layout(delimiter, at))
+        return Layout(delimiter, at)
+    regular = [layout for delimiter in DELIMITERS if (layout := regular_layout(delimiter, tables[delimiter]))]
     if regular:
         return max(regular, key=lambda layout: len(tables[layout.delimiter][layout.header_row]))
     rows = tables[NO_DELIMITER]
@@ -57,16 +56,16 @@ def find_layout(name: str, sample: list[str], wanted: set[str]) -> Layout:
 
 
 def looks_like_header(cells: list[str]) -> bool:
-    return not any(cell.rstrip().endswith((".", "!")) for cell in cells) and (
-        len(cells) > 1 or len(cells[0]) <= LONGEST_COLUMN_NAME
-    )
+    names = [cell.strip() for cell in cells]
+    return not any(len(name) > LONGEST_COLUMN_NAME or name.isdigit() or name.endswith(("!", ".")) for name in names)
 
 
 def regular_layout(delimiter: str, rows: list[list[str]]) -> Layout | None:
     """The layout, if this separator gives a header and then rows of the header's width."""
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0] if rows else 0
     for at, cells in enumerate(rows[:HEADER_SEARCH_ROWS]):
-        if len(cells) == width > 1 and len(filled(cells)) > max(width // 2, 0) - (not cells[0].strip()):
+        # A title is padded to the width with empty cells; pandas leaves only the first name empty.
+        if len(cells) == width > 1 and len(filled(cells)) + (not cells[0].strip()) > width // 2:
             steady = sum(len(row) == width for row in rows[at:]) >= 0.8 * len(rows[at:])
             return Layout(delimiter, at) if steady and looks_like_header(cells) else None
     return None

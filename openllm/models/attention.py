@@ -19,10 +19,13 @@ def one_by_one(lengths: list[int]) -> Attend:
     """A call for each document, which on a CPU beats any mask: no position is computed in vain."""
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
-        queries, keys, values = (part.transpose(0, 1)[None].split(lengths, dim=2) for part in qkv.unbind(1))
-        documents = zip(queries, keys, values, strict=True)
-        outputs = (scaled_dot_product_attention(*document, dropout_p=dropout, is_causal=True) for document in documents)
-        return torch.cat([output[0].transpose(0, 1) for output in outputs])
+        queries, keys, values = (part.transpose(0, 1)[None].split(lengths, dim=2) for part in qkv.float().unbind(1))
+        with torch.autocast("cpu", enabled=False):  # the CPU's kernel is slower in half precision
+            outputs = [
+                scaled_dot_product_attention(*document, dropout_p=dropout, is_causal=True)[0].transpose(0, 1)
+                for document in zip(queries, keys, values, strict=True)
+            ]
+        return torch.cat(outputs).to(qkv.dtype)
 
     return attend
 

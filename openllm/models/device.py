@@ -24,6 +24,9 @@ def choose_device(name: str) -> torch.device:
         torch.set_float32_matmul_precision("high")  # TF32
     if device.type == "cpu":
         machine.keep_freed_memory()
+        # Packed passes seldom repeat a shape, so a large cache of oneDNN's kernels would only hold memory.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "32")
         torch.set_flush_denormal(True)  # a softmax over a vocabulary is full of them, and they are slow
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(machine.cpu_cores())

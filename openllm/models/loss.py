@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from openllm.models.matmul import matmul
 
-CPU_ROWS, GPU_ROWS = 512, 4096
+CPU_ROWS, GPU_ROWS = 256, 2048  # of fp32 logits; twice as many in half precision
+CPU_VOCABULARY_ROWS = 4096
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -18,11 +19,32 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 def logits_in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    chunks = math.ceil(len(hidden) / (CPU_ROWS if hidden.is_cpu else GPU_ROWS))
+    chunks = math.ceil(len(hidden) / ((CPU_ROWS if hidden.is_cpu else GPU_ROWS) * 4 // hidden.itemsize))
     size = math.ceil(len(hidden) / chunks)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         yield rows, matmul(hidden[rows], weight.T, bias)
+
+
+def turn_into_gradient(logits: Tensor, targets: Tensor) -> Tensor:
+    """Overwrite logits with their gradient: the probabilities, less one at the target. Returns the summed loss."""
+    wanted = torch.arange(len(targets), device=targets.device), targets
+    if logits.dtype == torch.float16:  # it cannot hold a small probability
+        losses = logits.float().logsumexp(1) - logits[wanted]
+        torch.softmax(logits, 1, out=logits)
+    else:  # a single pass; a token's loss is reported as 87 at most
+        losses = -torch.softmax(logits, 1, out=logits)[wanted].float().clamp_min(torch.finfo(torch.float32).tiny).log()
+    logits[wanted] -= 1
+    return losses.sum()
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, scale: float) -> None:
+    if total.dtype == grad.dtype:
+        total.addmm_(grad.T, inputs, alpha=scale)
+        return
+    size = CPU_VOCABULARY_ROWS if total.is_cpu else len(total)  # each piece is widened to fp32 while in the cache
+    for piece, columns in zip(total.split(size), grad.split(size, dim=1), strict=True):
+        piece.add_(columns.T @ inputs, alpha=scale)
 
 
 class FusedLoss(torch.autograd.Function):
@@ -41,27 +63,13 @@ class FusedLoss(torch.autograd.Function):
         dtype = compute_dtype(weight)
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         for rows, logits in logits_in_chunks(inputs, matrix, None if bias is None else bias.to(dtype)):
-            # One pass turns the logits into probabilities; less one at the target, those are their gradient.
-            wanted = targets[rows, None]
-            wanted_logit, largest = (
-                logits.gather(1, wanted),
-                logits.amax(1, keepdim=True) if dtype != torch.float32 else None,
-            )
-            grad = torch.softmax(logits, 1, out=logits)
-            chance = grad.gather(1, wanted).float()
-            if largest is None:
-                total -= chance.clamp_min(torch.finfo(chance.dtype).tiny).log().sum()
-            else:  # half precision cannot hold a small probability, so go by way of the largest
-                total += (largest.float() - wanted_logit.float() - grad.amax(1, keepdim=True).float().log()).sum()
-            grad.scatter_(1, wanted, (chance - 1).to(dtype))
-            grad_hidden[rows] = matmul(grad, matrix).float() * scale
-            if grad_weight is not None and grad_weight.dtype == dtype:
-                grad_weight.addmm_(grad.T, inputs[rows], alpha=scale)
-            elif grad_weight is not None:
-                grad_weight.add_(grad.T @ inputs[rows], alpha=scale)
+            total += turn_into_gradient(logits, targets[rows])
+            grad_hidden[rows] = matmul(logits, matrix).float() * scale
+            if grad_weight is not None:
+                add_weight_gradient(grad_weight, logits, inputs[rows], scale)
             if grad_bias is not None:
-                grad_bias.add_(grad.sum(0), alpha=scale)
-            del logits, grad  # so that the next chunk can have their memory
+                grad_bias.add_(logits.sum(0), alpha=scale)
+            del logits  # so that the next chunk can have its memory
         ctx.gradients = grad_hidden, None if in_place else grad_weight, grad_bias
         return total * scale
 

@@ -121,13 +121,13 @@ class PretrainedModel(LanguageModel):
             yield caught
 
     def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
-        new = self._padded([np.array(ids[-1:] if cache.get("past_key_values") else ids)])
+        new = self._padded([np.array(ids[-1:] if "cache" in cache else ids)])
         inputs = {"input_ids": new}
         if source is not None:
             inputs = {"input_ids": self._padded([np.array(source)]), "decoder_input_ids": new}
         output = self.network(**inputs, **cache, use_cache=True)
-        if output.get("past_key_values"):
-            cache["past_key_values"] = output.past_key_values
+        if output.get("cache") is not None:
+            cache["cache"] = output.cache
         if source is not None:
             cache["encoder_outputs"] = (output.encoder_last_hidden_state,)
         return output.logits[0, -1]
@@ -152,7 +152,7 @@ class PretrainedModel(LanguageModel):
     def recompute_activations(self) -> None:
         if not self.network.supports_gradient_checkpointing:
             raise UserError(f"{self.origin.name} cannot recompute activations. Drop --gradient-checkpointing.")
-        self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        self.network.activation_checkpointing_enable()
 
     def save(self, folder: Path, steps: int) -> None:
         self.tokenizer.save(folder, self.context)
@@ -229,4 +229,8 @@ def load_network(folder: Path, name: str, settings: Settings, device: torch.devi
         raise UserError(
             f"{name} lacks the weights {', '.join(missing[:3])}, which would be random. Choose another base."
         )
+    for module in network.modules():
+        # At its first evaluation on such a CPU, a 4-bit layer would repack itself for a kernel with no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     return network

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from openllm import machine
 from openllm.checkpoint import Checkpoint
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
@@ -27,7 +28,8 @@ def model_to_export(parts: Parts) -> tuple[LanguageModel, Any]:
 def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str]) -> Result:
     settings, scorecard = parts.settings, parts.examiner.scorecard
     assert scorecard.best
-    parts.learner.restart()  # frees the optimizer's memory
+    parts.learner.restart()  # drops the optimizer's state, so that the export never sets the peak
+    machine.release_freed_memory()
     model, adapter = model_to_export(parts)
     export.load_trained(model, saved.weights_of(scorecard.best.step))
     if adapter and not export.stays_adapter(model, settings):

@@ -17,6 +17,8 @@ from openllm.models.methods import trained_weights
 
 log = logging.getLogger(__name__)
 ACTIVATIONS_PER_LAYER = 20  # numbers kept for the backward pass, per token and unit of width
+# On a CPU a pass gains no speed beyond the larger of these, and only takes more memory.
+CPU_PASS_TOKENS, CPU_PASS_NUMBERS = 1024, 2**19
 
 
 def trained_bytes(model: LanguageModel) -> int:
@@ -33,20 +35,21 @@ def fitting_pass_size(model: LanguageModel, settings: Settings, device: torch.de
     vocabulary, width = model.embedding().weight.shape
     fixed = trained_bytes(model) * (1 + state_copies(settings)) + 4 * CPU_ROWS * vocabulary
     fixed //= cluster.size() if settings.parallel == "fsdp" else 1
-    layers = len(model.layers())
+    layers, length = len(model.layers()), settings.seq_len or 1
     per_token = layers + ACTIVATIONS_PER_LAYER if settings.gradient_checkpointing else layers * ACTIVATIONS_PER_LAYER
-    per_sequence = 4 * width * per_token * (settings.seq_len or 0) if device.type == "cpu" else 1
+    per_sequence = 4 * width * per_token * length if device.type == "cpu" else 1
     free = free_memory_bytes(device)
-    if fixed + per_sequence > free:
+    if (needed := fixed + per_sequence) > free:
         raise UserError(
-            f"This run needs about {wording.size(fixed + per_sequence)} more memory, and {wording.size(max(free, 0))} is "
-            "free. Lower --seq-len, or use --gradient-checkpointing, --optimizer adafactor, --method lora or a smaller base."
+            f"This run needs about {wording.size(needed)} more memory, and {wording.size(max(free, 0))} is free. Lower "
+            "--seq-len, or use --gradient-checkpointing, --optimizer adafactor, --method lora or a smaller base."
         )
-    size = min(cluster.from_all(min(settings.batch_size, (free - fixed) // per_sequence)))
-    if size < settings.batch_size:
-        log.warning(
-            f"To fit in memory, each pass has {size} sequences, not {settings.batch_size}. The update is the same."
-        )
+    wanted = settings.batch_size
+    if device.type == "cpu":
+        wanted = min(wanted, max(1, max(CPU_PASS_TOKENS, CPU_PASS_NUMBERS // width) // length))
+    size = min(cluster.from_all(min(wanted, (free - fixed) // per_sequence)))
+    if size < wanted:
+        log.warning(f"To fit in memory, each pass has {size} sequences, not {wanted}. The update is the same.")
     return size
 
 
@@ -58,6 +61,6 @@ def check_disk(folder: Path, model: LanguageModel, settings: Settings) -> None:
     needed, free = min(saves, KEPT + 2) * one_checkpoint + exported - held, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
-            f"The checkpoints and the model need about {wording.size(needed)} of disk, and {wording.size(free)} is free. "
-            "Free some space, choose another --output, or use --method lora."
+            f"The checkpoints and the model need about {wording.size(needed)} of disk, and {wording.size(free)} is "
+            "free. Free some space, choose another --output, or use --method lora."
         )

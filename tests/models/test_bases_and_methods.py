@@ -102,8 +102,19 @@ def test_lora_on_a_quantized_base(train, families, base, held_out, family, flags
     assert fixtures.plain_loss(Path("run/model").resolve(), held_out) == pytest.approx(done["eval_loss"], abs=0.05)
 
 
-@pytest.mark.parametrize(
-    ("flags", "part"), [(["--train-layers", 1], ".layers.1."), (["--train-modules", "mlp"], ".mlp.")]
+def test_gradients_pass_through_a_4_bit_base_that_has_been_evaluated(families):
+    window = Window(np.arange(2, 30), np.arange(3, 31))
+    gradients = []
+    for quantize in ("none", "4bit"):
+        model = load_base(Settings(base=str(families("llama")), method="lora", quantize=quantize))
+        with torch.no_grad():
+            model([[window]])
+        model.train()([[window]], 1.0).backward()
+        gradients.append(model.layers()[0].input_layernorm.weight.grad)
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.9
+
+
+@pytest.mark.parametrize(("flags", "part"), [(["--train-layers", 1], ".layers.1."), (["--train-modules", "mlp"], ".mlp.")]
 )
 def test_freeze_changes_only_what_it_names(train, families, flags, part):
     train(families("llama"), "--method", "freeze", *flags)
