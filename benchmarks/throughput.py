@@ -44,7 +44,13 @@ def operations_per_token(size: str) -> float:
 
 
 def race(names: list[str], options: list[object], rounds: int) -> dict[str, list[dict[str, float]]]:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1, "env": os.environ | LEAN_ALLOCATOR}
+    pipes = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "text": True,
+        "bufsize": 1,
+        "env": os.environ | LEAN_ALLOCATOR,
+    }
     command = [sys.executable, "-m", "benchmarks.contenders"]
     processes = {name: subprocess.Popen([*command, json.dumps([name, *options])], **pipes) for name in names}
     turns: dict[str, list[dict[str, float]]] = {name: [] for name in names}
@@ -84,7 +90,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args()
     if "LitGPT" in options.only and not PEERS_FOLDER.exists():
-        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS_FOLDER, *LITGPT], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS_FOLDER, *LITGPT], check=True
+        )
     with tempfile.TemporaryDirectory() as folder:
         make_base(base := Path(folder, "base"), options.size, options.text)
         shared = [str(base), str(options.text), options.batch_size, options.compile]

@@ -50,16 +50,23 @@ def main() -> None:
     if not (folder := options.work / "base").exists():
         folder.mkdir()
         load_base(Settings(base=options.base)).save(folder, 0)
-    train, held_out = corpora.split(corpora.paragraphs(options.text.read_text()) if options.text else corpora.python_manual())
+    train, held_out = corpora.split(
+        corpora.paragraphs(options.text.read_text()) if options.text else corpora.python_manual()
+    )
     corpora.write_rows(options.work / "train.jsonl", train)
     base, retained = str(folder), corpora.paragraphs(options.retain.read_text())
     documents, new, old = (recipes.encode(base, texts) for texts in (train, held_out, retained))
 
     def run_baseline() -> dict:
-        return race.run_baseline(base, documents, new, old, options.baseline_steps or race.steps_that_fit(base, documents, 30))
+        return race.run_baseline(
+            base, documents, new, old, options.baseline_steps or race.steps_that_fit(base, documents, 30)
+        )
 
     print("baseline", baseline := kept(options.work / "baseline.json", run_baseline))
-    print("Trainer ", trainer := kept(options.work / "trainer.json", lambda: race.run_trainer(base, documents, new, old, baseline)))
+    print(
+        "Trainer ",
+        trainer := kept(options.work / "trainer.json", lambda: race.run_trainer(base, documents, new, old, baseline)),
+    )
     for steps in options.steps:
         ours = run_ours(options, steps, new, old)
         as_good = ours["loss"] <= baseline["loss"] and ours["retain"] <= baseline["retain"]

@@ -23,7 +23,7 @@ PAIR_SETTINGS = ("prompt_column", "response_column", "chat_template", "row_forma
 RUN_LENGTHS = ("steps", "epochs", "minutes")
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": {},
-    "fast": {"learning_rate": "auto", "batch_size": 2, "accumulation": 1, "schedule": "wsd", "precision": "fastest"},
+    "fast": {"learning_rate": "auto", "batch_size": 2, "accumulation": 1, "schedule": "linear", "precision": "fastest"},
 }
 # The `demo` command, and the page's built-in sample.
 DEMO: dict[str, Any] = {

@@ -43,6 +43,9 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["train"], ["resume"], ["plan"]):
-        machine.restart_with_lean_allocator()
-    sys.exit(run())
+    if sys.argv[1:2] not in (["train"], ["resume"], ["plan"]):
+        sys.exit(run())
+    machine.restart_with_lean_allocator()
+    status = run()
+    sys.stdout.flush()
+    os._exit(status)  # all is saved, and a thread that reads ahead may be deep in a library or waiting for the Hub

@@ -12,7 +12,7 @@ from openllm.results.scores import Evaluation, Scorecard
 # Fixed, so that no prompt comes from the user's text.
 SAMPLE_PROMPTS = ("The most important", "In the first")
 SAMPLE_SAMPLING = Sampling(max_new_tokens=24, temperature=0.7, top_k=40)
-SCORED_SHARE, FEWEST_SCORED, MOST_SCORED = 0.03, 8192, 100_000
+SCORED_SHARE, FEWEST_SCORED, MOST_SCORED = 0.03, 4096, 100_000
 
 
 def evaluation_budget(settings: Settings, sequences_per_step: int) -> int:

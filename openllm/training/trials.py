@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 
 from openllm import cluster
 from openllm.config import Settings
@@ -19,9 +20,9 @@ from openllm.training.learner import Learner
 log = logging.getLogger(__name__)
 TIMING_SECONDS, MOST_TIMED_STEPS = 5, 50
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
-FIRST_RATE = 3e-4
+FIRST_RATE_TIMES_WIDTH = 0.1  # wider models take lower rates
 TRIAL_SHARE, FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS = 0.05, 4, 40
-FORGETTING_WEIGHT = 1.0  # a nat lost on the earlier text against a nat gained on the new
+LEAST_EARLIER_SHARE = 0.25
 
 
 @contextmanager
@@ -71,31 +72,28 @@ def trial_steps(settings: Settings) -> int:
 
 
 def choose_rate(learner: Learner, batches: Batches, examiner: Examiner, settings: Settings) -> float:
-    """Climb the ladder of rates, in the direction that helps, while the held-out and retained losses fall."""
+    """Walk the ladder of rates while the trials improve, judged on new and earlier text as the run mixes them."""
     steps = trial_steps(settings)
     judge = briefer(examiner, max(1024, steps * batches.sequences_per_step * (settings.seq_len or 0) // 4))
-    costs: dict[int, float] = {}
+    share = max(LEAST_EARLIER_SHARE, settings.replay_fraction or 0)
     with rehearsal(learner, batches) as rewind:
 
+        @cache
         def cost(rung: int) -> float:
-            if rung not in costs and 0 <= rung < len(RATES):
-                rewind()
-                trial = settings.but(
-                    learning_rate=RATES[rung], steps=steps, warmup_steps=steps // 10, schedule="linear"
-                )
-                for step in range(steps):
-                    learner.step(batches.next_step(), learning_rate_at(step, trial))
-                with autocast(learner.device, learner.dtype):
-                    found = judge.evaluate(learner.model, steps)
-                retained = found.earlier.loss if found.earlier else 0
-                costs[rung] = found.new.loss + FORGETTING_WEIGHT * retained if found.is_finite else math.inf
-                figures = ", ".join(
-                    f"{name} {value or math.nan:.4f}" for name, value in list(found.metrics_line().items())[1:]
-                )
-                log.info(f"Trial of {steps} steps at a rate of {RATES[rung]:g}: {figures}")
-            return costs.get(rung, math.inf)
+            if not 0 <= rung < len(RATES):
+                return math.inf
+            rewind()
+            trial = settings.but(learning_rate=RATES[rung], steps=steps, warmup_steps=steps // 4, schedule="linear")
+            for step in range(steps):
+                learner.step(batches.next_step(), learning_rate_at(step, trial))
+            with autocast(learner.device, learner.dtype):
+                found = judge.evaluate(learner.model, steps)
+            mixed = (1 - share) * found.new.loss + share * (found.earlier or found.new).loss
+            log.info(f"A trial of {steps} steps at a rate of {RATES[rung]:g} ends at a loss of {mixed:.4f}.")
+            return mixed if found.is_finite else math.inf
 
-        rung = RATES.index(FIRST_RATE)
+        guess = FIRST_RATE_TIMES_WIDTH / learner.model.embedding().weight.shape[1]
+        rung = min(range(len(RATES)), key=lambda at: abs(math.log(RATES[at] / guess)))
         direction = 1 if cost(rung) > cost(rung + 1) else -1
         while cost(rung + direction) < cost(rung):
             rung += direction

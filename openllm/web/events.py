@@ -44,8 +44,18 @@ def tell(message: str) -> None:
     gr.Info(html.escape(message))
 
 
-def on(triggers: Any, handler: Handler, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), **options: Any) -> Any:
-    """The handler gets the caller and the inputs' values, and returns the outputs' updates by control."""
+def on(
+    triggers: Any,
+    handler: Handler,
+    inputs: Sequence[Any] = (),
+    outputs: Sequence[Any] = (),
+    after: Sequence[Any] = (),
+    **options: Any,
+) -> Any:
+    """The handler gets the caller and the inputs' values, and returns the outputs' updates by control.
+
+    It also runs when any of the events in `after` has ended.
+    """
 
     def call(token: gr.OAuthToken | None, *values: Any) -> Any:
         with shown_as_message():
@@ -56,5 +66,7 @@ def on(triggers: Any, handler: Handler, inputs: Sequence[Any] = (), outputs: Seq
             yield from handler(caller_of(token), dict(zip(inputs, values, strict=True)))
 
     function = stream if inspect.isgeneratorfunction(handler) else call
-    options = {"show_progress": "hidden", "concurrency_limit": 8} | options
-    return gr.on(triggers, function, list(inputs), list(outputs), api_visibility="private", **options)
+    options = {"show_progress": "hidden", "concurrency_limit": 8, "api_visibility": "private"} | options
+    for event in after:
+        event.then(function, list(inputs), list(outputs), **options)
+    return gr.on(triggers, function, list(inputs), list(outputs), **options)

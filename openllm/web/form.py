@@ -44,7 +44,11 @@ class Form:
             [*choices, ("Hub dataset" if hosted else "Hub dataset or path", NAMED)], value=DEFAULT, label="Data"
         )
         self.files = gr.File(
-            label="Your text: documents, tables or zip archives", file_count="multiple", visible=False, height=130
+            label="Your text: documents, tables or zip archives",
+            file_count="multiple",
+            visible=False,
+            height=130,
+            elem_id="files",
         )
         self.names = gr.Textbox(
             label="Datasets", info="OWNER/NAME[:CONFIG[:SPLIT]][@REVISION], one to a line", max_lines=5, visible=False

@@ -69,10 +69,7 @@ class History:
         published = on(self.publish.click, self.send, [self.run, self.repo])
         deleted = on(self.delete.click, self.remove, [self.run, self.sure], [self.sure])
         on(
-            [tab.select, published.success, deleted.success],
-            self.refresh,
-            outputs=[self.table, self.compared, self.run, self.plot],
-        )
+            tab.select, self.refresh, [], [self.table, self.compared, self.run, self.plot], after=[published, deleted])
         on(
             self.compared.input,
             lambda caller, values: self.overlay(caller, values[self.compared]),

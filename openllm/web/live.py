@@ -74,8 +74,7 @@ class Live:
         )
         outputs = [self.shown, self.status, self.panel, self.stop, self.resume, self.publish, self.verdict, self.after]
         outputs += [self.archive, self.snippet, self.losses, self.rate, self.log]
-        triggers = [page.load, gr.Timer(POLL_SECONDS).tick, *(event.then for event in (*events, *own))]
-        on(triggers, self.poll, [self.shown], outputs)
+        on([page.load, gr.Timer(POLL_SECONDS).tick], self.poll, [self.shown], outputs, after=[*events, *own])
 
     def run_name(self, values: Values) -> str | None:
         return values[self.shown].get("run")

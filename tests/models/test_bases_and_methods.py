@@ -114,7 +114,8 @@ def test_gradients_pass_through_a_4_bit_base_that_has_been_evaluated(families):
     assert torch.cosine_similarity(*gradients, dim=0) > 0.9
 
 
-@pytest.mark.parametrize(("flags", "part"), [(["--train-layers", 1], ".layers.1."), (["--train-modules", "mlp"], ".mlp.")]
+@pytest.mark.parametrize(
+    ("flags", "part"), [(["--train-layers", 1], ".layers.1."), (["--train-modules", "mlp"], ".mlp.")]
 )
 def test_freeze_changes_only_what_it_names(train, families, flags, part):
     train(families("llama"), "--method", "freeze", *flags)
@@ -224,7 +225,21 @@ def test_rope_scaling_lengthens_the_context(train, families, held_out, kind):
 
 
 def test_added_tokens_spell_a_new_script_and_keep_the_old_ids(cli, base, tmp_path):
-    words = ["мороз", "и", "солнце", "день", "чудесный", "ещё", "ты", "дремлешь", "друг", "прелестный", "пора", "красавица", "проснись"]
+    words = [
+        "мороз",
+        "и",
+        "солнце",
+        "день",
+        "чудесный",
+        "ещё",
+        "ты",
+        "дремлешь",
+        "друг",
+        "прелестный",
+        "пора",
+        "красавица",
+        "проснись",
+    ]
     texts = [" ".join(random.Random(at).choices(words, k=12)) for at in range(300)]
     fixtures.write_rows(tmp_path / "ru.jsonl", texts)
     assert cli("inspect", "--data", "ru.jsonl", "--base", base)["unk_share"] > 0.3

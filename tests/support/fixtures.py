@@ -132,7 +132,7 @@ def plain_model(folder):
     is_adapter = (folder / "adapter_config.json").exists()
     return (
         (peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM)
-        .from_pretrained(str(folder))
+        .from_pretrained(str(folder), dtype=torch.float32)
         .eval()
     )
 

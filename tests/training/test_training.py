@@ -163,7 +163,9 @@ def test_a_nan_step_is_skipped(cli, job, monkeypatch, optimizer):
 
 def test_lasting_nan_fails_the_run_and_keeps_the_last_good_state(cli, job, monkeypatch):
     poison(monkeypatch, range(9, 999), lambda loss, _: loss * math.nan)
-    assert "--learning-rate" in cli.fails("train", *job, "--steps", 50, "--save-every", 2, "--eval-every", 50, "--output", "run")
+    assert "--learning-rate" in cli.fails(
+        "train", *job, "--steps", 50, "--save-every", 2, "--eval-every", 50, "--output", "run"
+    )
     cli_status, kept = status("run")["status"], sorted(Path("run/checkpoints").iterdir())
     assert cli_status == "Failed" and kept[-1].name == "step-00000004"
 

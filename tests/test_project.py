@@ -1,0 +1,124 @@
+"""The docs and the packaging say what the code does. Run as a module, this rewrites docs/settings.md."""
+
+import itertools
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import yaml
+
+from openllm.config import PRESETS, Settings, as_flags, flag, kind_of, placement_of
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SETTINGS_PAGE = """# Settings
+
+Each is a flag of `train` and `plan`, a control on the page and, with underscores, a key of `config.json` and of
+`/start_run`. `--config FILE` reads them from JSON, and flags win. A switch is turned off with `--no-`.
+
+`--preset fast` stands for `{fast}`.
+[Performance](performance.md#time-to-a-good-model) has what it buys.
+
+AdamW has betas 0.9 and 0.95 and eps 1e-8. Warmup is linear from 1% of the peak; `wsd` then holds the peak, and falls
+linearly to 0 over the last 40% of the steps.
+"""
+
+
+def settings_page():
+    parts = [SETTINGS_PAGE.format(fast=" ".join(as_flags(PRESETS["fast"])))]
+    for group, names in itertools.groupby(Settings.model_fields, lambda name: placement_of(name).group):
+        parts.append(f"\n## {group}\n\n| Flag | Default | Meaning |\n|---|---|---|\n")
+        for name in names:
+            field, kind = Settings.model_fields[name], kind_of(name)
+            default = " ".join(field.default) if kind == "list" else field.default
+            choices = f" ({', '.join(get_args(field.annotation))})" if kind == "choice" else ""
+            shown = "off" if default is False else f"`{default}`" if default or default == 0 else ""
+            parts.append(f"| `{flag(name)}` | {shown} | {field.description}{choices} |\n")
+    return "".join(parts)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_settings_page_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == settings_page()
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "\nopenllm-space " in page.read_text()], ids=lambda page: page.name
+)
+def test_the_commands_in_the_docs_run(page, cli, alice, families, notes_text, monkeypatch):
+    from tests.support import fixtures
+
+    for name, family in {
+        "distilbert/distilgpt2": "gpt2",
+        "HuggingFaceTB/SmolLM2-135M": "llama",
+        "google-t5/t5-small": "t5",
+    }.items():
+        alice.add("model", name, families(family))
+    Path("notes").mkdir()
+    for at in range(20):
+        Path(f"notes/{at}.md").write_text("\n\n".join(notes_text[at:60:20]))
+    Path("export.csv").write_text("id;body\n" + "".join(f"{at};Note number {at}\n" for at in range(50)))
+    fixtures.write_rows(
+        Path("pairs.jsonl"), [{"question": f"What is {at}?", "answer": f"It is {at}"} for at in range(8)]
+    )
+    Path("format.json").write_text("".join(blocks(page, "json")))
+    monkeypatch.setattr("openllm.training.trials.seconds_per_step", lambda *_: 500)
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("openllm-space")]
+    for line in lines:
+        arguments = shlex.split(
+            re.sub(r"--steps (\d)00", r"--steps \1", line.replace("YOU/", "alice/")), comments=True
+        )[1:]
+        if arguments[0] == "train" and not {"--steps", "--epochs", "--minutes"} & set(arguments):
+            arguments += ["--steps", 2, "--accumulation", 1]
+        assert cli.text(*arguments), line
+
+
+def test_the_python_example_runs():
+    exec(blocks(ROOT / "docs/api.md", "python")[-1], {})
+
+
+def test_the_docs_name_real_files_and_flags():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+    tree = (ROOT / "docs/architecture.md").read_text()
+    assert [path.name for path in ROOT.glob("openllm/**/[a-z]*.py") if not re.search(rf"\b{path.stem}\b", tree)] == []
+
+
+def test_requirements_and_front_matter():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert (ROOT / "requirements.txt").read_text().splitlines() == declared and all("==" in line for line in declared)
+    front_matter = yaml.safe_load((ROOT / "README.md").read_text().split("---\n")[1])
+    assert front_matter.items() >= {"sdk": "docker", "app_port": 7860, "license": "gpl-3.0", "hf_oauth": True}.items()
+
+
+def test_a_built_wheel_runs_the_demo_and_deploys_outside_the_checkout(alice, tmp_path):
+    def run(*arguments, **environment):
+        return subprocess.run(arguments, env=os.environ | environment, check=True, stdout=subprocess.PIPE).stdout
+
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT)
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *Path("dist").iterdir())
+    installed = {"PYTHONPATH": str(tmp_path / "site")}
+    done = json.loads(run("site/bin/openllm-space", "demo", **installed))
+    assert done["eval_loss"] < done["base_eval_loss"] - 0.3 and not alice.log
+    run("site/bin/openllm-space", "deploy", "alice/trainer", **installed)
+    expected = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("openllm/**/*.py")}
+    assert set(alice.files("alice/trainer", kind="space")) >= expected | {
+        "app.py",
+        "Dockerfile",
+        "openllm/web/style.css",
+    }
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/settings.md").write_text(settings_page())
