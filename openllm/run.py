@@ -124,7 +124,11 @@ class Run:
         self.write_status(self.stored_status() | changes)
 
     def write_status(self, status: dict[str, Any]) -> None:
-        write_json(self.status_path, {key: value for key, value in status.items() if value is not None or key in READY})
+        known = [(key, value) for key, value in status.items() if value is not None or key in READY]
+        # The figures come first, so that the panel shows them without scrolling.
+        write_json(
+            self.status_path, dict(sorted(known, key=lambda it: it[0] != "status" and isinstance(it[1], str | list)))
+        )
 
     def metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.metrics_path.read_text().splitlines()]

@@ -72,7 +72,7 @@ class Corpus:
                     added = now[0] and now[0] not in dict(earlier[role]) and len(files) > len(earlier[role])
                     raise UserError(
                         f"The data has changed since the run began: {now[0] if added else was[0] or now[0]} "
-                        f"{'is new' if added else 'differs or is gone'}. Put the data back as it was, or start a new run."
+                        f"{'is new' if added else 'differs or is gone'}. Put it back as it was, or start a new run."
                     )
 
     def share_of(self, source: Source, settings: Settings) -> float:

@@ -1,8 +1,9 @@
 """From passages to windows of tokens, and from windows to packed sequences."""
 
 import bisect
+import itertools
 import logging
-import os
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -84,7 +85,7 @@ class Encoder:
         if passage.before is None:
             return Tokens([tokenizer.bos], ids + end)
         # Encoded behind the end of the piece before, a piece gets the tokens that it has in the whole document.
-        shared = len(os.path.commonprefix([tokenizer.encode([passage.before])[0], ids]))
+        shared = shared_start(tokenizer.encode([passage.before])[0], ids)
         return Tokens(ids[shared - 1 : shared] or [tokenizer.bos], ids[shared:] + end)
 
     def windows(self, tokens: Tokens) -> list[Window]:
@@ -113,6 +114,11 @@ class Encoder:
                 "Raise --seq-len to keep more of them."
             )
         return prompt[: room - keep_end] + prompt[-keep_end:]
+
+
+def shared_start(first: list[int], second: list[int]) -> int:
+    """How many tokens both begin with."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def pack(windows: Iterable[Window], length: int) -> list[Sequence]:

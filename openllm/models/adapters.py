@@ -31,9 +31,8 @@ def wrap(model: LanguageModel, config: Any) -> Any:
     try:
         return peft.get_peft_model(model.network, config)
     except ValueError as error:
-        raise UserError(
-            f"The adapter does not fit this base ({first_line(error)}). Its linear layers are {', '.join(linear_names(model))}."
-        ) from None
+        layers = ", ".join(linear_names(model))
+        raise UserError(f"The adapter does not fit this base ({first_line(error)}). Its layers are {layers}.") from None
 
 
 def create(model: LanguageModel, settings: Settings) -> Any:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from openllm.data.windows import shared_start
 from openllm.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class AutoTokenizer:
                 f"The chat template refuses a conversation ({first_line(error)}). Correct its turns."
             ) from None
         prompt, ids = self._call([asked, whole], split_special_tokens=False)["input_ids"]
-        shared = next((at for at, pair in enumerate(zip(prompt, ids, strict=False)) if pair[0] != pair[1]), len(prompt))
+        shared = shared_start(prompt, ids)
         answer = ids[shared:]
         # What a template writes after the turn's EOS is never generated.
         end = answer.index(self.eos) if self.eos in answer else len(answer)

@@ -62,7 +62,8 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def describe(device: torch.device, dtype: torch.dtype) -> str:
-    names = {"cpu": f"CPU, {torch.get_num_threads()} threads", "mps": "Apple GPU"}
+    threads = torch.get_num_threads()
+    names = {"cpu": f"CPU, {threads} thread{'s' * (threads > 1)}", "mps": "Apple GPU"}
     name = names.get(device.type) or torch.cuda.get_device_name(device)
     return f"{name}, {next(word for word, it in DTYPES.items() if it == dtype)}"
 

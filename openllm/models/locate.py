@@ -65,9 +65,8 @@ def demo_folder() -> Path:
 def locate(name: str, hub_only: bool = False) -> ModelFiles:
     folder = demo_folder() if name == "demo" else Path(os.path.abspath(Path(name).expanduser()))
     if os.path.isdir(folder) and name not in SIZES and not hub_only:
-        if (folder / "run.json").exists():
-            if not (folder := folder / "model").is_dir():
-                raise UserError(f"The run in {name} has no model yet. Resume it, or choose another base.")
+        if (folder / "run.json").exists() and not (folder := folder / "model").is_dir():
+            raise UserError(f"The run in {name} has no model yet. Resume it, or choose another base.")
         paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("tokenizer/*")))
         files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
         return ModelFiles("demo" if name == "demo" else str(folder), files, folder)

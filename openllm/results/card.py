@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
@@ -50,6 +51,10 @@ def front_matter(result: Result, settings: Settings) -> str:
     return f"---\n{yaml.safe_dump({key: value for key, value in fields.items() if value}, sort_keys=False)}---"
 
 
+def bullets(texts: list[str]) -> str:
+    return "\n".join(f"- {plain(text)}" for text in texts)
+
+
 def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
 
@@ -84,10 +89,20 @@ def settings_rows(settings: Settings) -> list[tuple[str, ...]]:
     ]
 
 
+def introduction(result: Result, settings: Settings) -> Iterator[str]:
+    data, replay = (
+        ", ".join(source_link(name, "datasets/") for name in it) for it in (settings.data, settings.replay_data)
+    )
+    mixed = f", with {settings.replay_fraction:.0%} replay of {replay}" if settings.replay_fraction else ""
+    yield f"Trained from {source_link(settings.base)} on {data}{mixed}."
+    yield f"These are the weights of step {result.step} of {settings.steps}, which had the lowest held-out loss."
+    if result.base_steps:
+        yield f"With the base's {result.base_steps}, they have had {result.base_steps + result.step} steps."
+    yield f"Licence, from the base: {plain(result.licence.get('license', 'none stated'))}."
+
+
 def render(result: Result, settings: Settings) -> str:
-    verdict = result.verdict
-    data = ", ".join(source_link(name, "datasets/") for name in settings.data)
-    replay = ", ".join(source_link(name, "datasets/") for name in settings.replay_data)
+    verdict, warnings = result.verdict, notes(result, settings)
     changes = {"Held-out new text": verdict.new, "Earlier text": verdict.earlier}
     withheld = "*Withheld: it may quote private training text.*"
     samples: list[tuple[str, ...]] = [
@@ -97,27 +112,16 @@ def render(result: Result, settings: Settings) -> str:
     sections = [
         front_matter(result, settings),
         f"# {plain(settings.push_to.split('/')[-1] if settings.push_to else result.family + '-extended')}",
-        f"Trained from {source_link(settings.base)} on {data}"
-        + (f", with {settings.replay_fraction:.0%} replay of {replay}." if settings.replay_fraction else ".")
-        + f" These are the weights of step {result.step} of {settings.steps}, the evaluated step with the lowest held-out loss."
-        + (
-            f" With the base's {result.base_steps}, they have had {result.base_steps + result.step} steps."
-            * bool(result.base_steps)
-        )
-        + f" Licence, from the base: {plain(result.licence.get('license', 'none stated'))}.",
+        "\n".join(introduction(result, settings)),
         "## Did it get better?",
         f"**{verdict.headline}**",
-        "\n".join(f"- {plain(finding)}" for finding in verdict.findings),
+        bullets(verdict.findings),
         table(
             ("", "Before", "After", "Change, with its 95% interval"),
-            [change_row(*it) for it in changes.items() if it[1]],
-        ),  # type: ignore[arg-type]
-        f"![Loss by step]({PLOT})",
-        *(
-            ["## Warnings", "\n".join(f"- {plain(note)}" for note in found)]
-            if (found := notes(result, settings))
-            else []
+            [change_row(text, it) for text, it in changes.items() if it],
         ),
+        f"![Loss by step]({PLOT})",
+        *(["## Warnings", bullets(warnings)] if warnings else []),
         "## Samples",
         table(("Prompt", "Before", "After"), samples),
         "## How to load it",

@@ -1,6 +1,7 @@
 """Whether the model got better, in plain words, from the measurements alone."""
 
 import math
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -101,17 +102,15 @@ def judge(scorecard: Scorecard, settings: Settings) -> Verdict:
     )
 
 
-def advice(new: Change, earlier: Change | None, forgot: bool, settings: Settings) -> list[str]:
-    replay = "Raise --replay-fraction" if settings.replay_fraction else "Mix earlier text in with --replay-data"
-    tips = {
-        "Too few passages were held out to tell a change from noise. Give more text, or --eval-data.": new.margin
-        is None,
-        "The change is within the noise. Train longer, or on text that is newer to the base.": new.margin is not None
-        and new.direction == "unclear",
-        "Keep the base for now. Lower --learning-rate or set it to auto, and check the data with inspect.": new.direction
-        == "worse",
-        f"{replay}, or lower --learning-rate, to forget less.": forgot,
-        "Forgetting was not measured. Give --retain-data or --replay-data to measure it.": earlier is None
-        and not settings.is_new,
-    }
-    return [tip for tip, applies in tips.items() if applies]
+def advice(new: Change, earlier: Change | None, forgot: bool, settings: Settings) -> Iterator[str]:
+    if new.margin is None:
+        yield "Too few passages were held out to tell a change from noise. Give more text, or --eval-data."
+    elif new.direction == "unclear":
+        yield "The change is within the noise. Train longer, or on text that is newer to the base."
+    elif new.direction == "worse":
+        yield "Keep the base for now. Lower --learning-rate or set it to auto, and check the data with inspect."
+    if forgot:
+        replay = "Raise --replay-fraction" if settings.replay_fraction else "Mix earlier text in with --replay-data"
+        yield f"{replay}, or lower --learning-rate, to forget less."
+    if earlier is None and not settings.is_new:
+        yield "Forgetting was not measured. Give --retain-data or --replay-data to measure it."

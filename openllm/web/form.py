@@ -44,7 +44,7 @@ class Form:
             [*choices, ("Hub dataset" if hosted else "Hub dataset or path", NAMED)], value=DEFAULT, label="Data"
         )
         self.files = gr.File(
-            label="Your text: documents, tables or zip archives",
+            label="Documents, tables or zips",
             file_count="multiple",
             visible=False,
             height=130,
@@ -71,7 +71,7 @@ class Form:
             )
             self.publish = gr.Checkbox(has_token, label="Publish to the Hub", info=tip)
             self.repo = gr.Textbox(
-                label="Repo", placeholder="OWNER/NAME, or blank for an automatic name", max_lines=1, visible=has_token
+                label="Repo", placeholder="OWNER/NAME, or blank for auto", max_lines=1, visible=has_token
             )
             self.public = gr.Checkbox(False, label="Make it public", visible=has_token)
             self.backup = gr.Checkbox(

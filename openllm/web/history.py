@@ -7,6 +7,7 @@ import gradio as gr
 
 from openllm.errors import UserError
 from openllm.run import Run
+from openllm.web import markup
 from openllm.web.access import Caller
 from openllm.web.desk import Desk
 from openllm.web.events import Values, on, tell
@@ -24,9 +25,7 @@ def short(name: str) -> str:
 class History:
     def __init__(self, desk: Desk) -> None:
         self.desk = desk
-        self.table = gr.Dataframe(
-            headers=COLUMNS, label="Runs", interactive=False, wrap=True, buttons=[], elem_id="history"
-        )
+        self.table = gr.HTML(elem_id="history")
         self.compared = gr.Dropdown([], multiselect=True, label="Runs to compare", allow_custom_value=True)
         self.plot = gr.LinePlot(
             x="step",
@@ -39,9 +38,12 @@ class History:
             buttons=[],
         )
         with gr.Row():
-            self.run = gr.Dropdown([], label="Selected run", allow_custom_value=True)
+            self.run = gr.Dropdown([], label="Selected run", allow_custom_value=True, min_width=240)
             self.repo = gr.Textbox(
-                label="Repo to publish it to", placeholder="OWNER/NAME, or blank for its own", max_lines=1
+                label="Repo to publish it to",
+                placeholder="OWNER/NAME, or blank for its own",
+                max_lines=1,
+                min_width=240,
             )
         with gr.Row():
             self.resume, self.publish, self.reuse = (
@@ -68,8 +70,7 @@ class History:
 
         published = on(self.publish.click, self.send, [self.run, self.repo])
         deleted = on(self.delete.click, self.remove, [self.run, self.sure], [self.sure])
-        on(
-            tab.select, self.refresh, [], [self.table, self.compared, self.run, self.plot], after=[published, deleted])
+        on(tab.select, self.refresh, [], [self.table, self.compared, self.run, self.plot], after=[published, deleted])
         on(
             self.compared.input,
             lambda caller, values: self.overlay(caller, values[self.compared]),
@@ -98,7 +99,7 @@ class History:
         runs = self.desk.runs(caller)
         names = [run.name for run in runs]
         return {
-            self.table: [self.row(run) for run in runs],
+            self.table: markup.table(COLUMNS, [self.row(run) for run in runs]),
             self.compared: gr.update(choices=names, value=names[:FIRST_COMPARED]),
             self.run: gr.update(choices=names, value=names[0] if names else None),
         } | self.overlay(caller, names[:FIRST_COMPARED])

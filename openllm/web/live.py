@@ -1,4 +1,4 @@
-"""During and after a run: the panel that every tab shows alike. A poll reads a few small files, however long the run."""
+"""During and after a run: the panel that every tab shows alike. A poll reads only a few files of bounded size."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ class Live:
         self.desk = desk
         self.shown = gr.State({})  # what this tab last got, so that a poll sends only what is new
         self.status = gr.HTML(markup.status_line(READY, None), elem_id="status")
-        with gr.Row():
+        with gr.Row(elem_id="actions"):
             self.stop = gr.Button("Stop", variant="stop", interactive=False, min_width=90)
             self.resume = gr.Button("Resume", variant="primary", visible=False, min_width=100)
             self.publish = gr.Button("Publish", visible=False, min_width=100)
@@ -52,11 +52,11 @@ class Live:
             )
         axes: dict[str, Any] = {"x": "step", "y": "value", "visible": False, "buttons": []}
         self.losses = gr.LinePlot(
-            color="curve", color_map=COLOURS, color_title="", y_title="loss", label="Loss", height=260, **axes
+            color="curve", color_map=COLOURS, color_title="", y_title="loss", label="Loss", **axes
         )
         self.panel = gr.JSON(READY, label="Progress", elem_id="panel", max_height=330)
         self.rate = gr.LinePlot(y_title="rate", y_axis_format=".1e", label="Learning rate", height=170, **axes)
-        self.log = gr.Textbox(label="Log", lines=6, max_lines=6, interactive=False, visible=False, elem_id="log")
+        self.log = gr.HTML(elem_id="log")
 
     def wire(self, page: gr.Blocks, form: Form, events: list[Any]) -> None:
         """`events` are those after which the panel should not wait for its timer."""
@@ -88,7 +88,7 @@ class Live:
         curves = run.curves() if run else {}
         updates[self.losses] = plot_update({label: curves.get(name, []) for name, label in CURVE_LABELS.items()})
         updates[self.rate] = plot_update({"rate": curves.get("learning_rate", [])})
-        updates[self.log] = gr.update(value=run.log_tail() if run else "", visible=run is not None)
+        updates[self.log] = markup.log(run.log_tail() if run else "")
         is_same_phase = before.get("run") == now["run"] and before.get("status", {}).get("status") == status["status"]
         return updates if is_same_phase and status["status"] in ACTIVE else updates | self.actions(run, status)
 

@@ -37,9 +37,8 @@ def warnings(texts: Iterable[str]) -> str:
 
 
 def source(name: str, kind: str) -> str:
-    found = (MODEL_NAME if kind == "model" else DATASET_NAME).fullmatch(
-        repo_of_size(name) if name in SIZES and kind == "model" else name
-    )
+    name = repo_of_size(name) if name in SIZES and kind == "model" else name
+    found = (MODEL_NAME if kind == "model" else DATASET_NAME).fullmatch(name)
     if found and not os.path.exists(name):
         return link(url_of(found["repo"], kind), found["repo"])
     return escape(os.path.basename(name) or name)
@@ -134,3 +133,14 @@ def score(found: dict[str, Any], most_tokens: int) -> str:
         "Skipped": wording.counts(found["skipped"]),
     }
     return figures(shown) + ("" if found["complete"] else note(f"The page scores the first {most_tokens:,} tokens."))
+
+
+def log(tail: str) -> str:
+    return f'<div class="log" role="log" aria-label="Log" tabindex="0">{tag("pre", escape(tail))}</div>' if tail else ""
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    def row(cells: list[str], kind: str) -> str:
+        return tag("tr", "".join(tag(kind, escape(cell)) for cell in cells))
+
+    return tag("table", row(header, "th") + "".join(row(it, "td") for it in rows)) if rows else note("No runs yet.")

@@ -18,6 +18,10 @@ from openllm.web.setup import Setup
 from openllm.web.trying import Evaluator, Playground
 
 HOUR = 3600
+# On a narrow screen the panel is below the form.
+SHOW_THE_PANEL = """() => setTimeout(() => {
+    if (!document.querySelector('#answer .error')) document.querySelector('#status').scrollIntoView({block: 'center'})
+}, 300)"""
 
 
 def build_page(desk: Desk) -> gr.Blocks:
@@ -38,12 +42,7 @@ def build_page(desk: Desk) -> gr.Blocks:
             with gr.Tab("History") as tab:
                 history = History(desk)
         started = setup.wire(page)
-        # On a narrow screen the panel is below the form.
-        started.then(
-            None,
-            js="() => { if (!document.querySelector('#answer .error')) document.querySelector('#status').scrollIntoView({block: 'center', behavior: 'smooth'}) }",
-            api_visibility="private",
-        )
+        started.then(None, js=SHOW_THE_PANEL, api_visibility="private")
         live.wire(page, setup.form, [started, resumed_from_hub, history.wire(tab, tabs, setup.form)])
         add_routes(desk)
     return page

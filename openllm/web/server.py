@@ -66,6 +66,10 @@ def serve() -> None:
         # System fonts, so that the page needs no network.
         theme=gr.themes.Default(
             primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+        ).set(
+            body_text_color_subdued="*neutral_500",
+            button_primary_background_fill="*primary_600",
+            link_text_color_dark="*primary_400",
         ),
         css=Path(__file__).with_name("style.css").read_text(),
         footer_links=["api"],

@@ -10,7 +10,7 @@ from huggingface_hub import get_token
 
 from openllm import machine
 from openllm.config import DEMO, PRESETS, Settings, as_flags, make_settings, read_settings_file
-from openllm.data.advice import CHARACTERS_PER_TOKEN, GOOD_PASSES, suggest
+from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest
 from openllm.errors import UserError
 from openllm.storage import versioned_bytes
 from openllm.web import caretaker, markup
@@ -25,10 +25,10 @@ class Setup:
         self.desk = desk
         self.form = Form(desk.hosted, has_token=machine.in_space() or get_token() is not None)
         self.notes = gr.HTML(elem_id="notes")
+        self.start_button = gr.Button("Start", variant="primary")
         with gr.Row():
-            self.start_button = gr.Button("Start", variant="primary", scale=2, min_width=100)
-            self.preview_button = gr.Button("Preview data", min_width=130)
-            self.plan_button = gr.Button("Estimate", min_width=110)
+            self.preview_button = gr.Button("Preview data", size="md", min_width=130)
+            self.plan_button = gr.Button("Estimate", size="md", min_width=130)
         self.answer = gr.HTML(elem_id="answer")
 
     def add_folded(self) -> None:
@@ -107,7 +107,7 @@ class Setup:
                 report.get("total_characters", report.get("characters", 0)) / CHARACTERS_PER_TOKEN, settings
             )
             sequences = proposal["batch_size"] * proposal["accumulation"]
-            said = f"Set to {proposal['steps']:,} steps of {sequences} sequences, to pass over this text at most about {GOOD_PASSES} times."
+            said = f"Now set to {proposal['steps']:,} steps of {sequences} sequences, which suits this much text."
             return {self.answer: markup.data_report(report, said)} | self.form.showing(proposal)
 
         yield from self.answering("Reading the data…", action)

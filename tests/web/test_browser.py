@@ -141,7 +141,7 @@ def test_settings_load_save_and_show_as_a_command_and_every_control_has_a_name(s
         "learning_rate": "auto",
     }
     Path("in.json").write_text(json.dumps(chosen))
-    for group in page.locator("button.label-wrap:visible").all():
+    for group in page.locator("button.label-wrap:visible").all()[::-1]:
         group.click()
     expect(page.get_by_label("LoRA rank")).to_be_hidden()
     with page.expect_file_chooser() as chooser:
