@@ -70,8 +70,9 @@ def main() -> None:
     for steps in options.steps:
         ours = run_ours(options, steps, new, old)
         as_good = ours["loss"] <= baseline["loss"] and ours["retain"] <= baseline["retain"]
-        shares = f"{ours['seconds'] / baseline['seconds']:.1%} of the baseline's time, {ours['seconds'] / trainer['seconds']:.1%} of Trainer's"
-        print("ours    ", ours, "as good, in" if as_good else "NOT as good, in", shares)
+        shares = [ours["seconds"] / rival["seconds"] for rival in (baseline, trainer)]
+        verdict = "{}as good, in {:.1%} of the baseline's time and {:.1%} of Trainer's"
+        print("ours    ", ours, verdict.format("" if as_good else "NOT ", *shares))
 
 
 if __name__ == "__main__":

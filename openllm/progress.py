@@ -133,8 +133,8 @@ class Progress(logging.Handler):
         if is_step:
             self.recent.append((now, line))
         else:
-            losses = (f"{name} {value:.4f}" for name, value in line.items() if name != "step" and value is not None)
-            log.info(f"step {line['step']}: {', '.join(losses) or 'the held-out loss is not a number'}")
+            losses = (f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+            log.info(f"step {line['step']}: {', '.join(losses)}")
         is_logged = is_step and line["step"] % self.settings.log_every == 0
         if is_logged or not is_step or now - self.status_written > STATUS_GAP_SECONDS:
             self._report(is_logged, memory_bytes)

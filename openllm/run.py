@@ -1,6 +1,5 @@
 """The run folder: the only protocol between the page, the commands and the worker."""
 
-import json
 import os
 import shlex
 import time
@@ -129,9 +128,6 @@ class Run:
         write_json(
             self.status_path, dict(sorted(known, key=lambda it: it[0] != "status" and isinstance(it[1], str | list)))
         )
-
-    def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.metrics_path.read_text().splitlines()]
 
     def curves(self) -> dict[str, list[list[float]]]:
         return read_json(self.curves_path) if self.curves_path.exists() else {}

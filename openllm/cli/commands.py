@@ -44,7 +44,7 @@ def load_model(options: Options) -> tuple["LanguageModel", Settings]:
     check_chat_template(model.tokenizer, settings)
     if settings.adapter:
         apply_method(model, settings)
-    return model.to(device) if settings.quantize == "none" else model, with_row_formats(settings)
+    return model.place(device), with_row_formats(settings)
 
 
 def train(options: Options) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, get_args
 
 from openllm.config import Settings, flag, kind_of, placement_of
 
@@ -15,17 +15,21 @@ def json_object(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"this is not JSON ({error})") from None
 
 
+OPTIONS: dict[str, dict[str, Any]] = {
+    "switch": {"action": argparse.BooleanOptionalAction},
+    "list": {"action": "extend", "nargs": "+", "metavar": "X"},
+    "mapping": {"type": json_object, "metavar": "JSON"},
+    "number": {"metavar": "N"},
+    "text": {"metavar": "X"},
+}
+
+
 def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], required: Iterable[str] = ()) -> None:
     """Only the flags that are given show up in the result, as text: the settings object converts and checks them."""
     names, groups = list(names), {}
     for name in names:
         field, kind = Settings.model_fields[name], kind_of(name)
-        options: dict[str, Any] = {
-            "switch": {"action": argparse.BooleanOptionalAction},
-            "list": {"action": "extend", "nargs": "+", "metavar": "X"},
-            "mapping": {"type": json_object, "metavar": "JSON"},
-            "choice": {"choices": getattr(field.annotation, "__args__", None)},
-        }.get(kind, {"metavar": "N" if kind == "number" else "X"})
+        options = OPTIONS.get(kind, {"choices": get_args(field.annotation)})
         shown = " ".join(map(str, field.default)) if kind == "list" else field.default
         default = f" (default: {shown})" if shown and name not in required else ""
         title = placement_of(name).group if len(names) > 20 else "settings"

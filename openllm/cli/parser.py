@@ -54,7 +54,16 @@ def make_parser() -> argparse.ArgumentParser:
         moved.add_argument(flag(name), nargs=count, default=argparse.SUPPRESS, metavar="PATH")
     add_settings(
         resume,
-        ["output", "device", "precision", "parallel", "batch_size", "gradient_checkpointing", "trust_remote_code"],
+        [
+            "output",
+            "device",
+            "precision",
+            "parallel",
+            "batch_size",
+            "gradient_checkpointing",
+            "patience",
+            "trust_remote_code",
+        ],
     )
 
     command(commands.stop).add_argument("run", metavar="RUN", help="The run folder")

@@ -1,10 +1,12 @@
 """Whether a tokenizer suits some text, and how long a run that text can bear."""
 
+import logging
 import re
 
 from openllm.config import Settings
 from openllm.data.windows import Tokenizer
 
+log = logging.getLogger(__name__)
 MUCH_UNKNOWN = 0.02
 GOOD_PASSES, MANY_PASSES = 3, 5
 LAYOUT = re.compile(r"\n[ \t]+\S|\n[#*>|-]|\t|(?:\n[^\n]{1,60}){4}\n")  # indents, Markdown, or a run of short lines
@@ -27,6 +29,14 @@ def tokenizer_warnings(texts: list[str], tokenizer: Tokenizer) -> list[str]:
             "HuggingFaceTB/SmolLM2-135M, distilbert/distilgpt2 and scratch keep it."
         )
     return warnings
+
+
+def warn_of_passes(passes: float) -> None:
+    if passes > MANY_PASSES:
+        cure = "Use fewer steps, or more text."
+        log.warning(
+            f"The run passes over the data {int(passes):,} times or more, so the model may learn it by heart. {cure}"
+        )
 
 
 def suggest(tokens: float, settings: Settings) -> dict[str, int]:

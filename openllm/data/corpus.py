@@ -7,18 +7,20 @@ from pathlib import Path
 
 from openllm import wording
 from openllm.config import DATA_SETTINGS, Settings
+from openllm.data.advice import tokenizer_warnings
 from openllm.data.columns import Reading
 from openllm.data.holdout import HoldOut, automatic_share, held_out, key_of, scattered, units_of
 from openllm.data.passages import Passage
 from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
 from openllm.data.testset import TestSet
-from openllm.data.windows import Encoder
+from openllm.data.windows import Encoder, Tokenizer
 from openllm.errors import UserError
 from openllm.storage import read_json
 
 log = logging.getLogger(__name__)
 GIVEN_SET_TOKENS = 100_000
+JUDGED_CHARACTERS = 200_000
 QUOTE_CHARACTERS = 24
 SEARCHABLE_CHARACTERS = 50 * 10**6
 
@@ -124,7 +126,10 @@ class Corpus:
                     break
         return texts
 
-    def report_skipped(self, settings: Settings) -> None:
+    def report(self, settings: Settings, tokenizer: Tokenizer) -> None:
+        """Warn of whatever text the model will not see as it is."""
+        for warning in tokenizer_warnings(self.sample_text(JUDGED_CHARACTERS), tokenizer):
+            log.warning(warning)
         for source in itertools.chain(*self.sources.values()):
             if +source.skipped:
                 so_far = " so far" if source.characters is None else ""

@@ -20,7 +20,7 @@ from openllm.errors import UserError
 
 CHUNK_BYTES = 2**18
 CLUTTER = {".ds_store", "__macosx", ".git", "thumbs.db", "desktop.ini"}
-DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".zst": zstandard.open,
     ".zstd": zstandard.open,
@@ -31,6 +31,10 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 class DataFile:
     name: str
     open_raw: Callable[[], IO[bytes]]
+
+    @classmethod
+    def at(cls, path: Path, name: str) -> "DataFile":
+        return cls(name, lambda: path.open("rb"))
 
     @property
     def compression(self) -> str | None:
@@ -117,7 +121,7 @@ def visible(names: Iterable[str], skipped: Counter[str]) -> list[str]:
 
 def files_in(path: Path, skipped: Counter[str]) -> Iterator[DataFile]:
     if not path.is_dir():
-        yield from unzipped(DataFile(path.name, partial(open, path, "rb")), skipped)
+        yield from unzipped(DataFile.at(path, path.name), skipped)
         return
     names: list[str] = []
     for folder, subfolders, files in os.walk(path):
@@ -127,7 +131,7 @@ def files_in(path: Path, skipped: Counter[str]) -> Iterator[DataFile]:
         check_file_count(path.name, len(names))
     for name in visible(names, skipped):
         if (path / name).is_file():
-            yield from unzipped(DataFile(f"{path.name}/{name}", partial(open, path / name, "rb")), skipped)
+            yield from unzipped(DataFile.at(path / name, f"{path.name}/{name}"), skipped)
         else:
             skipped["broken links and special files"] += 1
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from openllm.data import limits
 from openllm.errors import UserError
 
-SEPARATORS = {"file": None, "paragraph": re.compile(r"\n[^\S\n]*\n"), "line": re.compile(r"\n")}
+BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
+SEPARATORS = {"file": None, "paragraph": BLANK_LINE, "line": re.compile(r"\n")}
 LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 LEAD_IN_CHARACTERS = 32
 

@@ -17,7 +17,7 @@ from openllm.data.columns import Reading, from_rows
 from openllm.data.files import DataFile, unzipped
 from openllm.data.formats import JSON_LINES, parquet_rows, read_file
 from openllm.data.passages import Passage
-from openllm.errors import UserError, first_line
+from openllm.errors import UserError
 from openllm.hub.client import STREAM_PATIENCE, call
 from openllm.hub.download import Snapshot, pin
 
@@ -41,7 +41,7 @@ class HubDataset:
     def downloaded(self, skipped: Counter[str]) -> Iterator[DataFile]:
         for name in self.files:
             path = self.snapshot.download_file(name)
-            yield from unzipped(DataFile(f"{self.snapshot.repo_id}/{name}", partial(open, path, "rb")), skipped)
+            yield from unzipped(DataFile.at(path, f"{self.snapshot.repo_id}/{name}"), skipped)
 
     def shards(self, reading: Reading, skipped: Counter[str]) -> list[Shard]:
         if self.stream:
@@ -135,9 +135,7 @@ def find_dataset(name: re.Match[str]) -> HubDataset:
         raise UserError(f"{repo_id} has no split {split!r}. Name one of {', '.join(splits)}, as OWNER/NAME::SPLIT.")
     prefix = f"hf://datasets/{repo_id}@{snapshot.sha}/"
     if outside := [url for url in splits[split] if not url.startswith(prefix)]:
-        raise UserError(
-            f"{repo_id} points to files outside itself ({first_line(Exception(outside[0]))}). Use their repo."
-        )
+        raise UserError(f"{repo_id} points to files outside itself ({outside[0]}). Use their repo.")
     stream = builder.as_streaming_dataset(split) if builder.name in READ_BY_DATASETS else None
     pinned = f"{name.string.partition('@')[0]}@{snapshot.sha}"
     return HubDataset(pinned, snapshot, [url.removeprefix(prefix) for url in splits[split]], stream)

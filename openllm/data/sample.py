@@ -9,7 +9,7 @@ from pathlib import Path
 import orjson
 
 from openllm.data.files import DataFile
-from openllm.data.passages import SEPARATORS
+from openllm.data.passages import BLANK_LINE
 
 
 def reference_manual() -> list[str]:
@@ -29,7 +29,6 @@ SAMPLES: dict[str, Callable[[], list[str]]] = {"sample": reference_manual, "samp
 
 
 def sample_file(name: str) -> DataFile:
-    assert SEPARATORS["paragraph"]
-    paragraphs = (" ".join(text.split()) for page in SAMPLES[name]() for text in SEPARATORS["paragraph"].split(page))
+    paragraphs = (" ".join(text.split()) for page in SAMPLES[name]() for text in BLANK_LINE.split(page))
     content = b"".join(orjson.dumps({"text": text}) + b"\n" for text in dict.fromkeys(paragraphs) if len(text) > 40)
     return DataFile(f"{name}.jsonl", lambda: io.BytesIO(content))

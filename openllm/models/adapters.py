@@ -44,7 +44,7 @@ def create(model: LanguageModel, settings: Settings) -> Any:
             )
     config = peft.LoraConfig(
         r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
+        lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
         target_modules=list(settings.lora_targets) or linear_names(model),
         use_rslora=settings.rslora,

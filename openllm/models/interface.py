@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -72,6 +73,10 @@ class LanguageModel(nn.Module, ABC):
 
     def fuses(self) -> bool:
         return isinstance(self.head(), nn.Linear) and self.head().weight.is_floating_point()
+
+    def place(self, device: torch.device) -> Self:
+        is_quantized = getattr(self.network, "is_quantized", False)  # and so was loaded straight onto the device
+        return self if is_quantized else self.to(device)
 
     def compile_layers(self) -> None:
         for layer in self.layers():

@@ -73,7 +73,7 @@ def read_openllm(path: Path, config: dict[str, Any], dropout: float) -> tuple[GP
             f"The model's shape ({', '.join(missing)}) is stored neither in {path} nor in a config.json beside it."
         )
     size = config.get("model_size") or config.get("training_info", {}).get("model_size")
-    fields = {name: shape[name] for name in OPENLLM_FIELDS if name in shape} | {"dropout": dropout}
+    fields: dict[str, Any] = {name: shape[name] for name in OPENLLM_FIELDS if name in shape} | {"dropout": dropout}
     fields.setdefault("model_name", f"gpt-{size or 'small'}")
     steps = stored.get("step") or config.get("training_steps") or config.get("training_info", {}).get("step") or 0
     return build(GPTConfig(**fields), state, path), int(steps)

@@ -77,7 +77,7 @@ class PretrainedModel(LanguageModel):
         if self.packs:
             return torch.cat(self._run(sequences))
         windows = [window for sequence in sequences for window in sequence]
-        results = {}
+        results: dict[int, Tensor] = {}
         for group in of_like_size(windows):
             results |= dict(zip(group, self._run([[windows[at]] for at in group]), strict=True))
         return torch.cat([results[at] for at in range(len(windows))])

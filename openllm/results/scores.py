@@ -37,10 +37,6 @@ class Evaluation(BaseModel):
     def is_finite(self) -> bool:
         return all(math.isfinite(score.loss) for score in (self.new, self.earlier) if score)
 
-    def metrics_line(self) -> dict[str, float | None]:
-        scores = {"eval_loss": self.new, "retain_loss": self.earlier}
-        return {"step": self.step} | {name: it.loss if self.is_finite else None for name, it in scores.items() if it}
-
 
 class Scorecard(BaseModel):
     base: Evaluation | None = None

@@ -38,9 +38,10 @@ def run_job(run: Run | None, open_run: Callable[[], tuple[Settings, Record]], pr
                 came_to_end = train_and_save(run, parts, saver, progress, stop)
             if run:
                 conclude(run, parts, saver, progress, came_to_end, stop)
-        finally:
+        except Exception:
             if saver.uploader:
                 saver.uploader.close()
+            raise
 
 
 def get_ready(run: Run | None, settings: Settings, record: Record, stored: checkpoint.Checkpoint | None) -> Parts:
@@ -90,7 +91,7 @@ def train_and_save(run: Run | None, parts: Parts, saver: Saver, progress: Progre
         saver.uploader.hurry()  # a machine that is shutting down may not wait for the export
     # After the save, so that a resumed run knows nothing of this evaluation and goes on as an unbroken one would.
     if saver.latest and saver.latest.step == learner.steps_done and not examiner.has_examined(learner.steps_done):
-        progress.record(examiner.examine(learner.model, learner.steps_done).metrics_line())
+        progress.record(examiner.examine(learner.model, learner.steps_done))
     return came_to_end
 
 

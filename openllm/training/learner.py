@@ -23,7 +23,6 @@ from openllm.models.methods import trained_weights
 from openllm.optim import make_optimizer
 
 log = logging.getLogger(__name__)
-MOST_BAD_STEPS = 10
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_SCALE = 2.0**14, 500
 PLAIN_NUMBER = "number:"  # marks optimizer state that is not a tensor
 

@@ -3,24 +3,27 @@
 import logging
 
 from openllm import cluster
+from openllm.data.advice import MANY_PASSES, warn_of_passes
 from openllm.data.stream import Batches, Step
 from openllm.errors import UserError
 from openllm.models.device import peak_memory_bytes
 from openllm.optim import learning_rate_at
 from openllm.progress import Progress
-from openllm.training.learner import MOST_BAD_STEPS, Learner
+from openllm.training.examiner import DivergedError
+from openllm.training.learner import Learner
 from openllm.training.prepare import Parts
 from openllm.training.saver import Saver
 from openllm.training.stopping import Stop
 
 log = logging.getLogger(__name__)
+MOST_BAD_STEPS = 10
 
 
 def train(parts: Parts, saver: Saver, progress: Progress, stop: Stop) -> bool:
     """Returns whether the run came to its end, rather than being stopped."""
     settings, learner, examiner = parts.settings, parts.learner, parts.examiner
     if learner.steps_done == 0:
-        progress.record(examiner.examine(learner.model, 0).metrics_line())
+        progress.record(examiner.examine(learner.model, 0))
     while learner.steps_done < settings.steps and not examiner.out_of_patience(settings.patience):
         batch = next_batch(parts.batches, saver, stop)
         if batch is None:
@@ -28,12 +31,10 @@ def train(parts: Parts, saver: Saver, progress: Progress, stop: Stop) -> bool:
         line = learner.step(batch, learning_rate_at(learner.steps_done, settings))
         step = learner.steps_done
         progress.record(line, peak_memory_bytes(learner.device))
-        note_pass(batch, progress)
+        note_pass(batch.epoch + 1, parts.batches, progress)
+        check_health(learner)
         if step % settings.eval_every == 0 or step == settings.steps:
-            evaluation = examiner.examine(learner.model, step)
-            progress.record(evaluation.metrics_line())
-            learner.bad_steps = 0 if examiner.is_best(step) else max(learner.bad_steps, not evaluation.is_finite)
-        check_health(learner, is_last=step == settings.steps)
+            progress.record(examiner.examine(learner.model, step))
         if saver.is_due(step):
             saver.save()
     return True
@@ -53,18 +54,17 @@ def next_batch(batches: Batches, saver: Saver, stop: Stop) -> Step | None:
         raise
 
 
-def note_pass(batch: Step, progress: Progress) -> None:
-    if batch.epoch + 1 > (earlier := progress.status.get("data_pass", 1)):
-        progress.status["data_pass"] = batch.epoch + 1
-        if (batch.epoch + 1).bit_length() > earlier.bit_length():  # ever more rarely, for tiny data
-            log.info(f"The data has ended, so another pass over it begins: pass {batch.epoch + 1}.")
+def note_pass(number: int, batches: Batches, progress: Progress) -> None:
+    if number > (earlier := progress.status.get("data_pass", 1)):
+        progress.update(data_pass=number)
+        if number.bit_length() > earlier.bit_length():  # ever more rarely, for tiny data
+            log.info(f"The data has ended, so another pass over it begins: pass {number}.")
+        if earlier <= MANY_PASSES and batches.streams[0].source.characters is None:  # else it was foreseen
+            warn_of_passes(number)
 
 
-def check_health(learner: Learner, is_last: bool) -> None:
-    if learner.bad_steps >= (1 if is_last else MOST_BAD_STEPS):
-        raise UserError(
-            f"The loss is not a number (NaN) at step {learner.steps_done}, and skipping steps did not help. "
-            "The last good checkpoint is kept. Start again with a lower --learning-rate, or with --precision fp32."
-        )
+def check_health(learner: Learner) -> None:
+    if learner.bad_steps >= MOST_BAD_STEPS:
+        raise DivergedError(learner.steps_done)
     if learner.bad_steps == 1:
         log.warning(f"The loss was not a number (NaN) at step {learner.steps_done}; such steps are skipped.")

@@ -32,7 +32,7 @@ def plan(settings: Settings) -> dict[str, Any]:
         preparing = time.time() - psutil.Process().create_time()
         step = trials.seconds_per_step(learner, parts.batches)
         seconds = preparing + running_seconds(parts, step, trials.seconds_per_evaluation(learner, parts.examiner))
-        passes = passes_over_data(parts)
+        passes = passes_over_data(parts.batches, settings)
         drawn = [parts.batches.next_step().tokens for _ in range(min(settings.steps, 20))]
     price, is_auto = machine.dollars_per_hour(), settings.learning_rate == "auto"
     return {

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from openllm import checkpoint, cluster
 from openllm.checkpoint import Checkpoint
 from openllm.config import Settings
-from openllm.data.advice import MANY_PASSES, tokenizer_warnings
+from openllm.data.advice import warn_of_passes
 from openllm.data.corpus import Corpus, with_row_formats
 from openllm.data.stream import Batches
 from openllm.errors import UserError
@@ -26,12 +27,11 @@ from openllm.optim import default_warmup
 from openllm.results.scores import Scorecard
 from openllm.run import Record
 from openllm.training import trials
-from openllm.training.examiner import Examiner, evaluation_budget, samples
+from openllm.training.examiner import Examiner, evaluation_budget
 from openllm.training.learner import Learner
 from openllm.training.resources import fitting_pass_size
 
 log = logging.getLogger(__name__)
-data_log = logging.getLogger("openllm.data")
 DEFAULT_SEQ_LEN, DEFAULT_REPLAY = 512, 0.25
 COMPILE_FROM_OPERATIONS = 1e17  # about five minutes of an H100; on a shorter run, compiling costs more than it saves
 EXACT_EPOCH_BLOCKS = 20
@@ -49,11 +49,12 @@ class Parts(NamedTuple):
 
 
 def prepare(settings: Settings, record: Record, stored: Checkpoint | None = None) -> Parts:
-    """Everything but the choice of an automatic learning rate and the Hub, which `plan` must not spend on."""
+    """Everything but the Hub and the trials for an automatic learning rate, on which `plan` must not spend."""
     device = choose_device(settings.device)
-    choose_dtype(settings.precision, device)
+    choose_dtype(settings.precision, device)  # to refuse it before anything is loaded
     base = None if settings.is_new else load_base(settings, device)
     settings = resolve_early(settings, base)
+
     corpus = Corpus.open(settings)
     if record.resolved:
         corpus.check_unchanged(record.fingerprints)
@@ -61,43 +62,29 @@ def prepare(settings: Settings, record: Record, stored: Checkpoint | None = None
     sequences = record.sequences_per_step or settings.batch_size * settings.accumulation * cluster.size()
     record = record.model_copy(update={"sequences_per_step": sequences, "fingerprints": corpus.fingerprints()})
 
-    tokenizer = (
-        stored.learned_tokenizer if stored else cluster.from_main(lambda: learn_tokenizer(base, corpus, settings))
-    )
-    original_encoder = base.test_encoder() if base else None
+    learn = partial(learn_tokenizer, base, corpus, settings)
+    tokenizer = stored.learned_tokenizer if stored else cluster.from_main(learn)
     model, adapter = assemble(base, settings, tokenizer)
     check_fits(model, settings)
-    if not (settings.parallel == "fsdp" and cluster.size() > 1) and settings.quantize == "none":
-        model.to(device)
+    if not (settings.parallel == "fsdp" and cluster.size() > 1):  # that moves it a layer at a time
+        model.place(device)
+    pass_size = fitting_pass_size(model, settings, device)
 
     length, chat = settings.seq_len or 0, settings.chat_template
     sets = corpus.test_sets(settings, model.test_encoder(chat), evaluation_budget(settings, sequences))
     batches = corpus.batches(settings, model.encoder(length, chat), sets, sequences)
-    corpus.report_skipped(settings)
-    for warning in tokenizer_warnings(corpus.sample_text(200_000), model.tokenizer):
-        data_log.warning(warning)
-    pass_size = fitting_pass_size(model, settings, device)
+    corpus.report(settings, model.tokenizer)
     examiner = Examiner(sets, Scorecard(**stored.state["scorecard"]) if stored else Scorecard(), length, pass_size)
     if base and not stored:
-        examiner.scorecard.base_samples = cluster.from_main(lambda: samples(model))
-        if settings.add_tokens and original_encoder:
-            original = Examiner(
-                {name: it.encoded_by(original_encoder) for name, it in sets.items()}, Scorecard(), length, pass_size
-            )
-            examiner.scorecard.original = original.evaluate(load_base(settings).to(device), 0)
+        examiner.meet_base(model, load_base(settings).place(device) if settings.add_tokens else None)
 
     speed_up(model, settings, device, sequences)
     learner = Learner(model, settings, device, pass_size)
     settings = resolve_length(settings, learner, batches, examiner)
     if stored:
         restore(stored, learner, batches)
-    parts = Parts(settings, record, corpus, learner, batches, examiner, adapter, tokenizer)
-    if (passes := passes_over_data(parts) or 0) > MANY_PASSES:
-        data_log.warning(
-            f"The run passes over the data {passes:,.0f} times, so the model may learn it by heart. "
-            "Use fewer steps, or more text."
-        )
-    return parts
+    warn_of_passes(passes_over_data(batches, settings) or 0)
+    return Parts(settings, record, corpus, learner, batches, examiner, adapter, tokenizer)
 
 
 def resolve_early(settings: Settings, base: LanguageModel | None) -> Settings:
@@ -162,9 +149,9 @@ def steps_per_pass(batches: Batches, settings: Settings, most_blocks: int) -> fl
     return sum(filter(None, counts)) / (1 - (settings.replay_fraction or 0)) / batches.sequences_per_step
 
 
-def passes_over_data(parts: Parts) -> float | None:
-    per_pass = steps_per_pass(parts.batches, parts.settings, most_blocks=1)
-    return parts.settings.steps / per_pass if per_pass else None
+def passes_over_data(batches: Batches, settings: Settings) -> float | None:
+    per_pass = steps_per_pass(batches, settings, most_blocks=1)
+    return settings.steps / per_pass if per_pass else None
 
 
 def resolve_length(settings: Settings, learner: Learner, batches: Batches, examiner: Examiner) -> Settings:

@@ -30,7 +30,8 @@ class Saver:
     def save(self) -> None:
         """Unless this step is saved already, or its weights are in doubt."""
         learner = self.parts.learner
-        if learner.steps_done == (self.latest.step if self.latest else 0) or learner.bad_steps:
+        in_doubt = learner.bad_steps and not self.parts.examiner.has_examined(learner.steps_done)
+        if in_doubt or learner.steps_done == (self.latest.step if self.latest else 0):
             return
         weights, optimizer = learner.tensors()
         tensors = {checkpoint.WEIGHTS: weights, checkpoint.OPTIMIZER: optimizer}
@@ -54,5 +55,6 @@ class Saver:
             run.save_record(parts.record)
         if self.uploader:
             self.uploader.offer(saved.path)
-        checkpoint.prune(run, [best and checkpoint.folder_for(run, best.step), self.uploader and self.uploader.sending])
+        sending = self.uploader.sending if self.uploader else None
+        checkpoint.prune(run, also_keep=[checkpoint.folder_for(run, best.step) if best else None, sending])
         return saved

@@ -43,7 +43,8 @@ def rehearsal(learner: Learner, batches: Batches) -> Iterator[Callable[[], None]
 
 def seconds_per_step(learner: Learner, batches: Batches) -> float:
     """At a rate of zero, so the weights stay as they are."""
-    position, started, times = batches.state_dict(), time.perf_counter(), []
+    position, started = batches.state_dict(), time.perf_counter()
+    times: list[float] = []
     while len(times) < 2 or (
         len(times) < MOST_TIMED_STEPS and cluster.from_main(lambda: time.perf_counter() - started < TIMING_SECONDS)
     ):

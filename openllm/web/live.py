@@ -84,7 +84,11 @@ class Live:
         before, now = values[self.shown], {"run": run and run.name, "status": status}
         if now == before:
             return {}
-        updates = {self.shown: now, self.panel: status, self.status: markup.status_line(status, run and run.settings())}
+        updates = {
+            self.shown: now,
+            self.panel: status,
+            self.status: markup.status_line(status, run.settings() if run else None),
+        }
         curves = run.curves() if run else {}
         updates[self.losses] = plot_update({label: curves.get(name, []) for name, label in CURVE_LABELS.items()})
         updates[self.rate] = plot_update({"rate": curves.get("learning_rate", [])})
