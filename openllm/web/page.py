@@ -45,6 +45,8 @@ def build_page(desk: Desk) -> gr.Blocks:
         started.then(None, js=SHOW_THE_PANEL, api_visibility="private")
         live.wire(page, setup.form, [started, resumed_from_hub, history.wire(tab, tabs, setup.form)])
         add_routes(desk)
+    # Idle, Gradio's queue wakes a thousand times a second, which takes 4% of a core from training.
+    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.05, 0.1
     return page
 
 

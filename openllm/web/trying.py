@@ -23,7 +23,7 @@ class Playground:
             [], label="Run", info="Its base and its model continue the same prompt", allow_custom_value=True
         )
         self.prompt = gr.Textbox("The most important", label="Prompt", lines=2, max_length=20_000)
-        with gr.Row():
+        with gr.Row(elem_classes="settings"):
             self.sampling = {
                 "temperature": gr.Slider(0, 2, 0.7, step=0.05, label="Temperature", buttons=[]),
                 "top_k": gr.Slider(0, 200, 40, step=1, label="Top-k", buttons=[]),
