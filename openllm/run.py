@@ -27,6 +27,7 @@ class Record(BaseModel):
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     starter: str | None = None  # the Hub user who clicked Start in a Space
     space: str | None = None
+    asked: dict[str, Any] = {}  # the settings before they were resolved, for using them again
     state: Literal["unfinished", "stopped", "failed", "completed"] = "unfinished"
     fruitless_resumes: int = 0  # since the last new checkpoint
     sequences_per_step: int = 0  # over all processes; 0 until the settings are resolved

@@ -32,6 +32,14 @@ def complaint(errors: IO[bytes]) -> str | None:
     return next((line.removeprefix("Error: ") for line in reversed(lines) if line.startswith("Error: ")), None)
 
 
+def program(settings: Settings | None) -> list[str]:
+    """Python's arguments to run a command; with settings that train, on every GPU."""
+    spreads = settings is not None and settings.device in ("auto", "cuda") and settings.base != "demo"
+    gpus = len(machine.gpu_names()) if spreads else 1
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"] if gpus > 1 else []
+    return [*launcher, "-m", "openllm"]
+
+
 class Supervisor:
     def __init__(self, hosted: bool, after_run: Callable[[Run, str | None], None]) -> None:
         self.hosted, self.after_run = hosted, after_run
@@ -72,15 +80,18 @@ class Supervisor:
     def launch(self, run: Run, arguments: list[str], token: str | None, settings: Settings) -> None:
         """Call this within `idle`."""
         for helper in list(self.helpers):  # training must not share the cores
-            helper.kill()
-        gpus = len(machine.gpu_names()) if settings.device in ("auto", "cuda") and settings.base != "demo" else 1
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"] if gpus > 1 else []
+            helper.terminate()
         run.stop_path.unlink(missing_ok=True)
-        run.update_status(status="Preparing", message="Starting the worker.", total_steps=settings.steps)
         errors = (run.path / "stderr.log").open("w+b")
+        # In this order, no poll can take the run for dead before its worker exists.
         self.run = run
-        self.worker = self._spawn([*launcher, "-m", "openllm", *arguments], token, subprocess.DEVNULL, errors)
         self.watched.clear()
+        try:
+            run.update_status(status="Preparing", message="Starting the worker.", total_steps=settings.steps)
+            self.worker = self._spawn([*program(settings), *arguments], token, subprocess.DEVNULL, errors)
+        except OSError:
+            self.watched.set()
+            raise
         threading.Thread(target=self._watch, args=(run, self.worker, errors, token), daemon=True).start()
 
     def _watch(self, run: Run, worker: subprocess.Popen, errors: IO[bytes], token: str | None) -> None:
@@ -119,12 +130,14 @@ class Supervisor:
             start_new_session=True,  # a run outlives the page
         )
 
-    def ask(self, arguments: list[str], token: str | None) -> str:
+    def ask(self, arguments: list[str], token: str | None, settings: Settings | None = None) -> str:
         """A short command's output."""
-        *_, [output] = self.stream([arguments], token)
+        *_, [output] = self.stream([arguments], token, settings)
         return output
 
-    def stream(self, commands: list[list[str]], token: str | None) -> Iterator[list[str]]:
+    def stream(
+        self, commands: list[list[str]], token: str | None, settings: Settings | None = None
+    ) -> Iterator[list[str]]:
         """Run short commands side by side, and yield their outputs so far whenever one grows."""
         threads = {"OMP_NUM_THREADS": str(max(1, machine.cpu_cores() // len(commands)))} if len(commands) > 1 else {}
         outputs = [""] * len(commands)
@@ -133,11 +146,12 @@ class Supervisor:
             for at, arguments in enumerate(commands):
                 errors = stack.enter_context(tempfile.TemporaryFile())
                 helper = stack.enter_context(
-                    self._spawn(["-m", "openllm", *arguments], token, subprocess.PIPE, errors, **threads)
+                    self._spawn([*program(settings), *arguments], token, subprocess.PIPE, errors, **threads)
                 )
-                self.helpers.add(helper)
+                if arguments[0] != "publish":  # which needs no cores, and may be saving hours of work
+                    self.helpers.add(helper)
                 stack.callback(self.helpers.discard, helper)
-                stack.callback(helper.kill)
+                stack.callback(helper.terminate)
                 selector.register(
                     helper.stdout or 0,
                     selectors.EVENT_READ,

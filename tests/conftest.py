@@ -37,8 +37,9 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def hub(base, tmp_path_factory, notes_text):
     """Serves the tiny base as OpenLLM's small model, and a Parquet dataset under the default name."""
-    from openllm.hub import download
+    from openllm.hub import client, download
 
+    client.remembered_whoami.cache_clear()
     for state in (HUB.repos, HUB.blobs, HUB.faults, HUB.log, HUB.revoked, download.pinned):
         state.clear()
     HUB.add("model", "lemms/openllm-small-extended-7k", base)

@@ -63,14 +63,19 @@ def plan(options: Options) -> None:
     """Time a few real steps, and print what the run would cost."""
     settings = settings_from(options)
     from openllm.training.plan import plan
+    from openllm.training.start import is_main
 
-    show(plan(settings))
+    estimate = plan(settings)
+    if is_main():
+        show(estimate)
 
 
 def resume(options: Options) -> None:
     """Go on from a run folder, or from the Hub alone."""
-    from openllm.training.start import resume
+    from openllm.training.resume import resume
 
+    if options.get("push_to") == "none":
+        options |= {"push_to": None, "backup_data": False}
     show_run(resume(options.pop("run"), options.pop("output", None), options))
 
 

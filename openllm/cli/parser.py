@@ -48,6 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     resume = command(commands.resume)
     resume.add_argument("run", metavar="RUN_OR_REPO", help="A run folder, or OWNER/NAME")
     resume.add_argument("--steps", type=within(int, 1), default=argparse.SUPPRESS, metavar="N", help="A new total")
+    resume.add_argument("--push-to", default=argparse.SUPPRESS, metavar="REPO", help="Another repo, or none")
     moved = resume.add_argument_group("where things are now, if they have moved")
     for name in ("base", *DATA_SETTINGS):
         count = None if name == "base" else "+"

@@ -42,7 +42,7 @@ def warn_of_passes(passes: float) -> None:
 def suggest(tokens: float, settings: Settings) -> dict[str, int]:
     """A run of a few passes over that many tokens. Small data gets smaller steps before it gets fewer."""
     sequences = GOOD_PASSES * tokens / (settings.seq_len or 512) / (1 - (settings.replay_fraction or 0))
-    per_step = max(1, min(16, int(sequences / FEWEST_STEPS)))
+    per_step = max(1, min(16 if settings.preset == "plain" else settings.batch_size, int(sequences / FEWEST_STEPS)))
     batch_size = min(4, per_step)
     accumulation = per_step // batch_size
     steps = max(10, min(MOST_STEPS, int(round(sequences / (batch_size * accumulation), -1))))

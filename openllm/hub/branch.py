@@ -4,6 +4,7 @@ import logging
 import shutil
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi
@@ -36,20 +37,25 @@ def read_marker(repo_id: str, token: str | None = None) -> Record | None:
 
 def unfinished_runs(token: str) -> dict[str, Record]:
     """The user's runs on the Hub that have steps left or no published model, by repo, the latest first."""
-    api, user = HfApi(token=token), whoami(token)["name"]
-    models = call(
-        "list your models", lambda: list(api.list_models(author=user, sort="last_modified", limit=RECENT_REPOS))
-    )
-    found = {}
-    for model in models:
-        try:
-            marker = read_marker(model.id, token)
-        except (UserError, ValueError) as error:
-            log.info(f"Passed over {model.id}: {error}")
-            continue
-        if marker and marker.state != "completed":
-            found[model.id] = marker
+    user, found = whoami(token), {}
+    for author in (user["name"], *(org["name"] for org in user.get("orgs", []))):
+        for repo_id in call("list your models", partial(recent_models, author, token)):
+            try:
+                marker = read_marker(repo_id, token)
+            except (UserError, ValueError) as error:
+                if isinstance(error, HubError) and error.passing:
+                    raise
+                log.info(f"Passed over {repo_id}: {error}")
+                continue
+            if marker and marker.state != "completed" and user["name"] in (author, marker.starter):
+                found[repo_id] = marker
     return found
+
+
+def recent_models(author: str, token: str) -> list[str]:
+    return [
+        model.id for model in HfApi(token=token).list_models(author=author, sort="last_modified", limit=RECENT_REPOS)
+    ]
 
 
 def description(settings: Settings, record: Record) -> dict[str, Path | bytes]:
@@ -62,14 +68,20 @@ def write_marker(repo_id: str, settings: Settings, record: Record, claim: bool =
     commit(repo_id, description(settings, record), "Update the run's state", branch=BRANCH, only=claim)
 
 
-def tell_state(run: Run) -> None:
-    """Bring the marker up to date, if the run has one. The run does not depend on that."""
-    settings, record = run.settings(), run.record()
-    if settings.push_to and record.resolved:
-        try:
-            write_marker(settings.push_to, settings, record)
-        except UserError as error:
-            log.warning(f"The Hub does not know that this run is {record.state}. {error}")
+def mark(repo_id: str, run_id: str, state: str) -> None:
+    """Change the state in the Hub's marker, if the marker is this run's. Nothing depends on that succeeding."""
+    try:
+        if (marker := read_marker(repo_id)) and marker.run_id == run_id and marker.state != state:
+            content = versioned_bytes(marker.model_copy(update={"state": state}))
+            commit(repo_id, {"run.json": content}, f"Mark the run as {state}", branch=BRANCH, only=False)
+    except UserError as error:
+        log.warning(f"The Hub does not know that this run is {state}. {error}")
+
+
+def uploaded_step(repo_id: str) -> int:
+    return max(
+        (int(name.split("/")[0][5:]) for name in pin(repo_id, BRANCH).sizes if name.startswith("step-")), default=0
+    )
 
 
 def upload_checkpoint(repo_id: str, run: Run, checkpoint: Path) -> None:

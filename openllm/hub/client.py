@@ -1,5 +1,6 @@
 """One way to call the Hub: with a timeout, retried while the fault may pass, and explained when it will not."""
 
+import functools
 import logging
 import os
 import time
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 TIMEOUT_SECONDS = 60
 LONGEST_PAUSE_SECONDS = 60
+IDENTITY_SECONDS = 600
 # Multiples of the patience for ordinary calls: the more work is at stake, the longer we keep trying.
 UPLOAD_PATIENCE, STREAM_PATIENCE = 4, 40
 TOKEN_CURE = "Set HF_TOKEN to a token with write access from huggingface.co/settings/tokens, or sign in again."
@@ -133,7 +135,13 @@ def call(action: str, request: Callable[[], T], patience: float = 1) -> T:
 
 
 def whoami(token: str | None = None) -> dict[str, Any]:
-    return call("check the token", lambda: huggingface_hub.whoami(token or huggingface_hub.get_token(), cache=True))
+    """Remembered for some minutes: the Hub limits this call, and yet a revoked token must lose its rights."""
+    return remembered_whoami(token or huggingface_hub.get_token(), int(time.monotonic() / IDENTITY_SECONDS))
+
+
+@functools.lru_cache(maxsize=1000)
+def remembered_whoami(token: str | None, _period: int) -> dict[str, Any]:
+    return call("check the token", lambda: HfApi().whoami(token))
 
 
 def url_of(repo_id: str, kind: str = "model") -> str:

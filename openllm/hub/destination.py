@@ -95,3 +95,8 @@ def create(repo_id: str, public: bool, kind: str = "model") -> None:
     action = f"get write access to {repo_id}"
     call(action, lambda: HfApi().create_repo(repo_id, private=not public, repo_type=kind, exist_ok=True))
     call(action, lambda: HfApi().auth_check(repo_id, repo_type=kind, write=True))
+
+
+def make_public(repo_id: str) -> None:
+    if call(f"look at {repo_id}", lambda: HfApi().model_info(repo_id)).private:
+        call(f"make {repo_id} public", lambda: HfApi().update_repo_settings(repo_id, private=False))

@@ -26,16 +26,24 @@ def logits_in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Ite
         yield rows, matmul(hidden[rows], weight.T, bias)
 
 
-def turn_into_gradient(logits: Tensor, targets: Tensor) -> Tensor:
-    """Overwrite logits with their gradient: the probabilities, less one at the target. Returns the summed loss."""
+def turn_into_gradient(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, float]:
+    """Overwrite logits with their gradient: the probabilities, less one at the target.
+
+    Returns the summed loss, and what is left of `scale` to apply.
+    """
     wanted = torch.arange(len(targets), device=targets.device), targets
-    if logits.dtype == torch.float16:  # it cannot hold a small probability
-        losses = logits.float().logsumexp(1) - logits[wanted]
-        torch.softmax(logits, 1, out=logits)
-    else:  # a single pass; a token's loss is reported as 87 at most
-        losses = -torch.softmax(logits, 1, out=logits)[wanted].float().clamp_min(torch.finfo(torch.float32).tiny).log()
-    logits[wanted] -= 1
-    return losses.sum()
+    is_fp16 = logits.dtype == torch.float16  # which holds small probabilities only once they are scaled
+    chances = logits.float() if is_fp16 else logits
+    torch.softmax(chances, 1, out=chances)
+    loss = -chances[wanted].float().clamp_min(torch.finfo(torch.float32).tiny).log().sum()  # at most 87 a token
+    if chances.dtype == torch.float32:
+        chances[wanted] -= 1
+    else:  # bf16 rounds a confident probability to 1, but keeps the others, which sum to the same difference
+        chances[wanted] = chances.new_zeros(())
+        chances[wanted] = -chances.sum(1)
+    if is_fp16:
+        logits.copy_(chances.mul_(scale))
+    return loss, 1.0 if is_fp16 else scale
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, scale: float) -> None:
@@ -63,12 +71,13 @@ class FusedLoss(torch.autograd.Function):
         dtype = compute_dtype(weight)
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         for rows, logits in logits_in_chunks(inputs, matrix, None if bias is None else bias.to(dtype)):
-            total += turn_into_gradient(logits, targets[rows])
-            grad_hidden[rows] = matmul(logits, matrix).float() * scale
+            loss, factor = turn_into_gradient(logits, targets[rows], scale)
+            total += loss
+            grad_hidden[rows] = matmul(logits, matrix).float() * factor
             if grad_weight is not None:
-                add_weight_gradient(grad_weight, logits, inputs[rows], scale)
+                add_weight_gradient(grad_weight, logits, inputs[rows], factor)
             if grad_bias is not None:
-                grad_bias.add_(logits.sum(0), alpha=scale)
+                grad_bias.add_(logits.sum(0), alpha=factor)
             del logits  # so that the next chunk can have its memory
         ctx.gradients = grad_hidden, None if in_place else grad_weight, grad_bias
         return total * scale

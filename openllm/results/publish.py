@@ -30,18 +30,18 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
         name = destination.automatic_name(result.family, result.base_steps, settings)
         repo_id = destination.choose(push_to or settings.push_to or "auto", name, record.run_id, overwrite)
         destination.create(repo_id, public or settings.public)
-        is_new_repo, settings = repo_id != settings.push_to, settings.but(push_to=repo_id)
-        url = upload_model(run, result, settings)
-        finished = run.stored_status().get("trained_to_the_end", False)
-        record.state = "completed" if finished else "stopped"
+        earlier_repo, settings = settings.push_to, settings.but(push_to=repo_id)
+        message = f"The model of step {result.step:,} is on the Hub: {upload_model(run, result, settings)}"
+        record.state = "completed" if result.is_final else "stopped"
         run.save(settings, record)
-        message = f"The model of step {result.step:,} is on the Hub: {url}"
-        run.update_status(
-            status="Completed" if finished else "Stopped", message=message, repo_id=repo_id, published=True
-        )
+        run.update_status(status=record.state.capitalize(), message=message, repo_id=repo_id, published=True)
+        if earlier_repo and earlier_repo != repo_id:
+            branch.mark(earlier_repo, record.run_id, "completed")  # so that nothing resumes it there
         try:
-            branch.write_marker(repo_id, settings, record, claim=is_new_repo)
+            branch.write_marker(repo_id, settings, record, claim=earlier_repo != repo_id)
             for checkpoint in sorted(run.checkpoints.glob("step-*"))[-1:]:
                 branch.upload_checkpoint(repo_id, run, checkpoint)
         except UserError as error:
             log.warning(f"The model is published, but not its checkpoint. {error}")
+        if public:
+            destination.make_public(repo_id)

@@ -18,6 +18,7 @@ class Sample(BaseModel):
 
 class Result(BaseModel):
     step: int  # of this run, from which the weights come
+    is_final: bool  # false if the run was stopped
     base_steps: int
     family: str
     licence: dict[str, str]

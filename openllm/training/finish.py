@@ -25,7 +25,7 @@ def model_to_export(parts: Parts) -> tuple[LanguageModel, Any]:
     return assemble(None if settings.is_new else load_base(whole), whole, parts.learned_tokenizer)
 
 
-def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str]) -> Result:
+def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str], is_final: bool) -> Result:
     settings, scorecard = parts.settings, parts.examiner.scorecard
     assert scorecard.best
     parts.learner.restart()  # drops the optimizer's state, so that the export never sets the peak
@@ -41,6 +41,7 @@ def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str]) 
     before = dict(zip(SAMPLE_PROMPTS, scorecard.base_samples, strict=False))
     result = Result(
         step=scorecard.best.step,
+        is_final=is_final,
         base_steps=model.origin.steps,
         family=model.origin.family,
         licence=model.origin.licence,

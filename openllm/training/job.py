@@ -100,9 +100,9 @@ def conclude(run: Run, parts: Parts, saver: Saver, progress: Progress, came_to_e
     result: Result | None = None
     if saver.latest and parts.examiner.scorecard.best:
         progress.update(message="Writing the model.", eta_seconds=None)
-        result = export_best(run, parts, saver.latest, progress.caveats)
+        result = export_best(run, parts, saver.latest, progress.caveats, came_to_end)
         log.info(result.summary())
-        progress.update(verdict=result.verdict.headline, model_step=result.step, trained_to_the_end=came_to_end)
+        progress.update(verdict=result.verdict.headline, model_step=result.step)
     place = f"The model is in {run.model}."
     if came_to_end and result and settings.push_to:
         progress.say("Uploading", f"Uploading the model to {settings.push_to}.")
@@ -119,7 +119,7 @@ def conclude(run: Run, parts: Parts, saver: Saver, progress: Progress, came_to_e
         run.save_record(parts.record)
     if saver.uploader:
         saver.uploader.close()
-        branch.tell_state(run)
+        branch.mark(saver.uploader.repo_id, parts.record.run_id, parts.record.state)
     if came_to_end:
         early = f"Ended early at step {steps:,}, as the held-out loss had stopped falling. " * (steps < settings.steps)
         progress.say("Completed", f"{early}{progress.status['verdict']} {place}", eta_seconds=0)

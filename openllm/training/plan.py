@@ -5,7 +5,7 @@ from typing import Any
 
 import psutil
 
-from openllm import machine
+from openllm import cluster, machine
 from openllm.config import Settings
 from openllm.hub import destination
 from openllm.models import device
@@ -21,7 +21,7 @@ USUAL_TRIALS = 3.5
 
 
 def plan(settings: Settings) -> dict[str, Any]:
-    with Progress(None).listening() as progress:
+    with cluster.joined(), Progress(None).listening() as progress:
         demo.make_base_if_named(settings)
         parts = prepare(settings, Record())
         settings, learner = parts.settings, parts.learner

@@ -10,7 +10,7 @@ from openllm import cluster, wording
 from openllm.checkpoint import KEPT
 from openllm.config import Settings
 from openllm.errors import UserError
-from openllm.models.device import free_memory_bytes
+from openllm.models.device import choose_dtype, free_memory_bytes
 from openllm.models.interface import LanguageModel
 from openllm.models.loss import CPU_ROWS
 from openllm.models.methods import trained_weights
@@ -31,13 +31,13 @@ def state_copies(settings: Settings) -> int:
 
 
 def fitting_pass_size(model: LanguageModel, settings: Settings, device: torch.device) -> int:
-    """A CPU that runs out of memory kills without warning, so there the size is estimated. A GPU says so itself."""
+    """Estimated, since a CPU that runs out of memory kills without warning, and a cluster cannot redo a step."""
     vocabulary, width = model.embedding().weight.shape
     fixed = trained_bytes(model) * (1 + state_copies(settings)) + 4 * CPU_ROWS * vocabulary
     fixed //= cluster.size() if settings.parallel == "fsdp" else 1
     layers, length = len(model.layers()), settings.seq_len or 1
     per_token = layers + ACTIVATIONS_PER_LAYER if settings.gradient_checkpointing else layers * ACTIVATIONS_PER_LAYER
-    per_sequence = 4 * width * per_token * length if device.type == "cpu" else 1
+    per_sequence = choose_dtype(settings.precision, device).itemsize * width * per_token * length
     free = free_memory_bytes(device)
     if (needed := fixed + per_sequence) > free:
         raise UserError(

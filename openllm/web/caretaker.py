@@ -44,16 +44,23 @@ def resume_owners_run(resume: Callable[[Caller, str], None]) -> None:
         time.sleep(OUTAGE_PAUSE_SECONDS)
 
 
+def is_only_on_this_disk(run: Run) -> bool:
+    status = run.stored_status()
+    has_hub_copy = status.get("published") or (status.get("repo_id") and status["status"] != "Failed")
+    return run.model.is_dir() and not has_hub_copy
+
+
 def pause_if_done(run: Run, token: str | None) -> None:
     status, token = run.stored_status(), os.environ.get("HF_TOKEN") or token
     is_done = status["status"] == "Completed" and status.get("published")
     if is_done and token and machine.on_paid_hardware() and os.environ.get("OPENLLM_AUTO_PAUSE") != "0":
         try:
+            if any(map(is_only_on_this_disk, Run.all())):
+                raise UserError("A pause would wipe an earlier model that is not on the Hub; see History.")
             space.pause(os.environ["SPACE_ID"], token)
         except UserError as error:
-            run.update_status(
-                warnings=[*status.get("warnings", []), f"The Space is still billing; pause it yourself. {error}"]
-            )
+            warning = f"The Space is still billing; pause it yourself. {error}"
+            run.update_status(warnings=[*status.get("warnings", []), warning])
 
 
 def after_a_restart(caller: Caller, settings: Settings, uploads: bool) -> str:

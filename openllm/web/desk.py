@@ -14,7 +14,7 @@ from openllm.config import PAIR_SETTINGS, READING_SETTINGS, Settings, as_flags
 from openllm.errors import UserError
 from openllm.hub import branch, destination
 from openllm.hub.client import files_under
-from openllm.run import ACTIVE, READY, Record, Run
+from openllm.run import ACTIVE, READY, Record, Run, runs_folder
 from openllm.supervisor import Supervisor
 from openllm.web import caretaker
 from openllm.web.access import Caller
@@ -70,7 +70,15 @@ class Desk:
             # A run's settings, sent again, make a new run.
             run = Run(settings.output) if settings.output and not Run(settings.output).exists() else Run.new()
             run.check_unused()
-            kept = {upload: str(run.uploads / str(at) / Path(upload).name) for at, upload in enumerate(uploads)}
+            # An earlier run's uploads are copied too, so that deleting it takes nothing from this one.
+            reused = [
+                name
+                for name in settings.data
+                if Path(name).match(f"{runs_folder()}/*/uploads/*/*") and Path(name).is_file()
+            ]
+            kept = {
+                upload: str(run.uploads / str(at) / Path(upload).name) for at, upload in enumerate([*uploads, *reused])
+            }
             for upload, place in kept.items():
                 Path(place).parent.mkdir(parents=True)
                 shutil.copyfile(upload, place)
@@ -124,10 +132,12 @@ class Desk:
                 run.save(Settings(push_to=repo_id), record)
             self.supervisor.launch(run, ["resume", str(run.path)], caller.token, run.settings())
 
-    def publish(self, caller: Caller, name: str | None, repo_id: str | None) -> str:
+    def publish(self, caller: Caller, name: str | None, repo_id: str | None, public: bool = False) -> str:
         run = self.find(caller, name)
         self.check_is_starter(caller, run)
-        message = self._ask(caller, ["publish", str(run.path), *as_flags({"push_to": repo_id or None})])["message"]
+        message = self._ask(
+            caller, ["publish", str(run.path), *as_flags({"push_to": repo_id or None, "public": public})]
+        )["message"]
         if not self.supervisor.is_busy():
             caretaker.pause_if_done(run, caller.token)
         return message
@@ -163,7 +173,7 @@ class Desk:
     def plan(self, caller: Caller, settings: Settings, uploads: Sequence[str]) -> dict[str, Any]:
         self.admit(caller, settings, uploads)
         self._check_cores_are_free()
-        return self._ask(caller, ["plan", *as_flags(settings.differences())])
+        return json.loads(self.supervisor.ask(["plan", *as_flags(settings.differences())], caller.token, settings))
 
     def evaluate(self, caller: Caller, settings: Settings, uploads: Sequence[str]) -> dict[str, Any]:
         self.admit(caller, settings, uploads)

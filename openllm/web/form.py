@@ -1,6 +1,7 @@
 """The settings form: a simple first screen, and every other setting in folded groups."""
 
 import itertools
+import os
 from typing import Any
 
 import gradio as gr
@@ -89,8 +90,10 @@ class Form:
             names = list(group)
             with gr.Accordion(title, open=False, visible=any(applies(name, defaults) for name in names)) as accordion:
                 if title == "Training":
-                    self.automatic_rate = gr.Checkbox(
-                        False, label="Automatic learning rate", info="Picked by short trials"
+                    self.other_rate = gr.Textbox(
+                        label="Other learning rate",
+                        info="auto to pick it by short trials, or any number; in place of the slider",
+                        max_lines=1,
                     )
                 with gr.Row(elem_classes="settings"):
                     self.folded |= {name: make_control(name, applies(name, defaults)) for name in names}
@@ -109,12 +112,19 @@ class Form:
             self.public,
             self.backup,
         ]
-        return [*first, *self.sliders.values(), self.automatic_rate, *self.folded.values()]
+        return [*first, *self.sliders.values(), self.other_rate, *self.folded.values()]
 
     @property
     def deciders(self) -> list[Any]:
         """The controls that decide which others are shown."""
-        return [self.base, self.source, self.publish, self.folded["method"]]
+        return [
+            self.base,
+            self.source,
+            self.names,
+            self.publish,
+            self.other_rate,
+            *map(self.folded.get, ("method", "epochs", "minutes")),
+        ]
 
     @property
     def everything(self) -> list[Any]:
@@ -123,6 +133,12 @@ class Form:
     def offers_replay(self, values: Values) -> bool:
         base = str(values[self.base])
         return values[self.source] in (UPLOAD, NAMED) and (base in SIZES or "/openllm-" in base)
+
+    def offers_backup(self, values: Values) -> bool:
+        earlier_upload = values[self.source] == NAMED and any(
+            map(os.path.isabs, (values[self.names] or "").splitlines())
+        )
+        return self.hosted and values[self.publish] and (values[self.source] == UPLOAD or earlier_upload)
 
     def uploads(self, values: Values) -> list[str]:
         return list(map(str, values[self.files] or [])) if values[self.source] == UPLOAD else []
@@ -139,11 +155,10 @@ class Form:
             raise UserError("There is no text yet. Upload files or name a dataset, or choose other data.")
         if self.offers_replay(values) and values[self.replay] and not chosen["replay_data"]:
             chosen["replay_data"] = [DEFAULT_DATA]
-        if values[self.automatic_rate]:
-            chosen["learning_rate"] = "auto"
+        chosen["learning_rate"] = (values[self.other_rate] or "").strip() or chosen["learning_rate"]
         if values[self.publish]:
             chosen |= {"push_to": (values[self.repo] or "").strip() or "auto", "public": values[self.public]}
-            chosen["backup_data"] = values[self.backup] and values[self.source] in (UPLOAD, NAMED)
+            chosen["backup_data"] = values[self.backup] and self.offers_backup(values)
         return make_settings(chosen | {"base": (values[self.base] or "").strip(), "data": data})
 
     def visibility(self, values: Values) -> Values:
@@ -152,8 +167,11 @@ class Form:
         shown = {control: applies(name, deciding) for name, control in self.folded.items() if placement_of(name).when}
         shown |= {self.files: source == UPLOAD, self.names: source == NAMED, self.replay: self.offers_replay(values)}
         shown |= {self.repo: publishes, self.public: publishes, self.groups["New model"]: deciding["base"] == "scratch"}
-        shown[self.backup] = publishes and source == UPLOAD and self.hosted
-        return {control: gr.update(visible=visible) for control, visible in shown.items()}
+        shown[self.backup] = self.offers_backup(values)
+        replaced = {"steps": [self.folded["epochs"], self.folded["minutes"]], "learning_rate": [self.other_rate]}
+        usable = {self.sliders[name]: not any(values[it] for it in others) for name, others in replaced.items()}
+        updates = {control: gr.update(visible=visible) for control, visible in shown.items()}
+        return updates | {slider: gr.update(interactive=is_usable) for slider, is_usable in usable.items()}
 
     def showing(self, changes: dict[str, Any]) -> Values:
         """The updates that put these settings into the form."""
@@ -161,7 +179,7 @@ class Form:
             self.folded[name]: to_control(name, value) for name, value in changes.items() if name in self.folded
         }
         if "learning_rate" in changes:
-            updates[self.automatic_rate] = changes["learning_rate"] == "auto"
+            updates[self.other_rate] = "auto" if changes["learning_rate"] == "auto" else ""
         for name, (_, low, high, _) in SLIDERS.items():
             if (value := changes.get(name, "auto")) != "auto":  # a stored value outside the usual range widens it
                 updates[self.sliders[name]] = gr.update(value=value, minimum=min(low, value), maximum=max(high, value))
@@ -177,4 +195,7 @@ class Form:
                 self.publish: bool(changes["push_to"]),
                 self.repo: "" if changes["push_to"] in (None, "auto") else changes["push_to"],
             }
-        return updates | ({self.public: changes["public"]} if "public" in changes else {})
+        switches = {"public": self.public, "backup_data": self.backup}
+        # Settings without local data say nothing of whether to keep it.
+        said = changes.keys() - ([] if any(map(os.path.isabs, changes.get("data", ()))) else ["backup_data"])
+        return updates | {control: changes[name] for name, control in switches.items() if name in said}

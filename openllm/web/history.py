@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from openllm.config import make_settings
 from openllm.errors import UserError
 from openllm.run import Run
 from openllm.web import markup
@@ -61,7 +62,8 @@ class History:
             return (updates or {}) | {tabs: gr.update(selected="train")}
 
         def reuse(caller: Caller, values: Values) -> Values:
-            settings = self.desk.find(caller, values[self.run]).settings()
+            run = self.desk.find(caller, values[self.run])
+            settings = make_settings(run.record().asked) if run.record().asked else run.settings()
             return to_first_tab(form.showing(settings.model_dump() | {"push_to": settings.push_to and "auto"}))
 
         def resume(caller: Caller, values: Values) -> Values:

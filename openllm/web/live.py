@@ -63,7 +63,11 @@ class Live:
         own = [
             on(self.stop.click, lambda caller, _: tell(self.desk.stop(caller))),
             on(self.resume.click, lambda caller, values: self.desk.resume(caller, self.run_name(values)), [self.shown]),
-            on(self.publish.click, lambda caller, values: self.send(caller, values, form), [self.shown, form.repo]),
+            on(
+                self.publish.click,
+                lambda caller, values: self.send(caller, values, form),
+                [self.shown, form.repo, form.public],
+            ),
         ]
         on(self.download.click, self.offer_archive, [self.shown], [self.archive], show_progress="minimal")
         on(
@@ -115,7 +119,7 @@ class Live:
 
     def send(self, caller: Caller, values: Values, form: Form) -> None:
         tell("Uploading the model…")
-        tell(self.desk.publish(caller, self.run_name(values), (values[form.repo] or "").strip()))
+        tell(self.desk.publish(caller, self.run_name(values), (values[form.repo] or "").strip(), values[form.public]))
 
     def offer_archive(self, caller: Caller, values: Values) -> Values:
         return {self.archive: gr.update(value=self.desk.archive(caller, self.run_name(values)), visible=True)}

@@ -34,9 +34,7 @@ class Setup:
     def add_folded(self) -> None:
         self.form.add_folded()
         with gr.Accordion("Settings file and command", open=False):
-            self.command = gr.Textbox(
-                label="The same run from the command line", interactive=False, max_lines=12, buttons=["copy"]
-            )
+            self.command = gr.Textbox(label="The same run from the command line", interactive=False, max_lines=12)
             with gr.Row():
                 self.save_button = gr.Button("Save settings")
                 self.load_button = gr.UploadButton("Load settings", file_types=[".json"])
@@ -101,11 +99,9 @@ class Setup:
         def action() -> Values:
             settings = self.form.settings(values)
             report = self.desk.inspect(caller, settings, self.form.uploads(values), with_base=False)
-            if report.get("sampled") and "total_characters" not in report:
+            if "suggested" not in report or settings.epochs or settings.minutes:
                 return {self.answer: markup.data_report(report)}
-            proposal = suggest(
-                report.get("total_characters", report.get("characters", 0)) / CHARACTERS_PER_TOKEN, settings
-            )
+            proposal = suggest(report.get("total_characters", report["characters"]) / CHARACTERS_PER_TOKEN, settings)
             sequences = proposal["batch_size"] * proposal["accumulation"]
             said = f"Now set to {proposal['steps']:,} steps of {sequences} sequences, which suits this much text."
             return {self.answer: markup.data_report(report, said)} | self.form.showing(proposal)

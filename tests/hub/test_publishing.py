@@ -1,7 +1,7 @@
 import json
 import shutil
 import signal
-import time
+import sys
 from pathlib import Path
 
 import pytest
@@ -132,9 +132,6 @@ def test_passing_faults_are_retried_and_shown(cli, alice):
         "super-squash": 500,
     }.items():
         alice.fail(match, code)
-    from huggingface_hub import hf_api
-
-    hf_api.api._whoami_cache.clear()
     done = cli("train", *SHORT, "--push-to", "alice/model", "--output", "run")
     assert done["status"] == "Completed" and "waiting" not in done and set(alice.files("alice/model")) >= FILES
     assert (
@@ -160,7 +157,8 @@ def test_training_goes_on_while_the_panel_says_that_an_upload_waits(cli, alice):
     assert cli("stop", "run")["status"] == "Stopped" and process.wait() == 0
     assert uploaded_steps(alice, "alice/model") == {status("run")["current_step"]}
     assert marker(alice, "alice/model")["state"] == "stopped" and "README.md" not in alice.files("alice/model")
-    assert cli("publish", "run")["status"] == "Stopped" and set(alice.files("alice/model")) >= FILES
+    assert cli("publish", "run", "--public")["status"] == "Stopped" and set(alice.files("alice/model")) >= FILES
+    assert not alice.repos["model", "alice/model"].private
 
 
 @pytest.mark.parametrize("fault", ["quota", "token"])
@@ -180,6 +178,7 @@ def test_when_the_upload_fails_for_good_the_model_stays_and_publish_finishes_the
     alice.faults.clear()
     alice.revoked.clear()
     assert cli("publish", "run", "--push-to", "alice/other")["status"] == "Completed"
+    assert marker(alice, "alice/model")["state"] == "completed"
     assert b"'alice/other'" in alice.files("alice/other")["README.md"]
 
 
@@ -196,7 +195,6 @@ def test_a_wiped_disk_resumes_from_the_hub_alone_to_the_same_bits(cli, alice, tm
         "lemms/openllm-training-data",
         fixtures.parquet_dataset(tmp_path / "newer", ["The dataset has moved on."] * 9),
     )
-    time.sleep(0.1)
     resumed = cli.spawn("resume", "alice/model", "--output", "run", HF_HOME=str(tmp_path / "empty"))
     assert resumed.wait() == 0 and "Resuming from step" in resumed.log.read_text(), resumed.log.read_text()
     assert losses("run") == losses("unbroken") and last_weights("run") == last_weights("unbroken")
@@ -239,3 +237,32 @@ def test_deploy_creates_and_updates_a_private_space(cli, alice, base):
     assert b"whl/cpu" not in files["requirements.txt"]
     alice.add("space", "alice/other", base)
     assert "another app" in cli.fails("deploy", "alice/other")
+
+
+def test_resume_proves_its_upload_again_and_never_replaces_another_run(cli, alice, monkeypatch):
+    cli("train", *SHORT, "--push-to", "alice/model", "--output", "first")
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_TOKEN", "read-alice")
+        assert "read-only" in cli.fails("resume", "first", "--steps", 9)
+    cli("train", *SHORT, "--seed", 1, "--push-to", "alice/model", "--overwrite", "--output", "second")
+    theirs = alice.files("alice/model", "checkpoints")
+    assert "another model" in cli.fails("resume", "first", "--steps", 9)
+    assert cli("resume", "first", "--steps", 9, "--push-to", "alice/moved")["repo_id"] == "alice/moved"
+    assert alice.files("alice/model", "checkpoints") == theirs and uploaded_steps(alice, "alice/moved") == {9}
+
+
+def test_a_folder_that_is_behind_the_hub_goes_on_from_the_hub(cli, alice):
+    cli("train", *SHORT, "--push-to", "alice/model", "--output", "behind")
+    cli("resume", "alice/model", "--steps", 9)
+    cli("resume", "behind", "--steps", 12)
+    assert "Resuming from step 9" in cli.err
+
+
+def test_kept_data_is_found_after_a_resume_that_died_while_preparing(cli, alice, notes, monkeypatch):
+    cli("train", *SHORT, "--data", shutil.copy(notes, "mine.jsonl"), "--push-to", "alice/model", "--backup-data")
+    Path("mine.jsonl").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr("openllm.training.job.prepare", lambda *_: sys.exit(9))
+        assert cli.run("resume", "alice/model", "--steps", 9, "--output", "wiped") == 9
+    shutil.rmtree("wiped")
+    assert cli("resume", "alice/model")["current_step"] == 9

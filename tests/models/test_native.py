@@ -167,3 +167,12 @@ def test_top_k_and_top_p_limit_what_is_sampled():
     logits, generator = torch.tensor([0.1, 0.5, 0.25, 0.15]).log(), torch.Generator().manual_seed(0)
     for limit, expected in [({}, {0, 1, 2, 3}), ({"top_k": 3}, {1, 2, 3}), ({"top_p": 0.7}, {1, 2})]:
         assert {pick(logits, Sampling(temperature=1, **limit), generator) for _ in range(200)} == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_confident_token_keeps_its_gradient_in_half_precision(dtype):
+    logits = torch.zeros(1, 1000)
+    logits[0, 7] = 15
+    expected = 1024 * (logits.double().softmax(1) - torch.eye(1000)[7])
+    _, factor = loss.turn_into_gradient(half := logits.to(dtype), torch.tensor([7]), 1024)
+    torch.testing.assert_close(half.double() * factor, expected, rtol=0.02, atol=0)
