@@ -57,7 +57,20 @@ def soak(folder: Path, kills: int, chance: random.Random) -> None:
         "lemms/openllm-training-data",
         fixtures.parquet_dataset(folder / "data", fixtures.manual_paragraphs()),
     )
-    flags = ["--steps", 60 * kills, "--dropout", 0.1, "--save-every", 3, "--upload-minutes", 0, "--stream-above-mb", 0]
+    flags = [
+        "--steps",
+        60 * kills,
+        "--accumulation",
+        2,
+        "--dropout",
+        0.1,
+        "--save-every",
+        3,
+        "--upload-minutes",
+        0,
+        "--stream-above-mb",
+        0,
+    ]
     run, unbroken, wipes, faults = folder / "run", folder / "unbroken", 0, 0
     openllm("train", *flags, "--output", unbroken).wait()
     arguments = ["train", *flags, "--push-to", REPO, "--output", run]

@@ -1,5 +1,6 @@
 """Every setting, declared once. The flags, the form, the API, config.json and docs/settings.md come from here."""
 
+import codecs
 import difflib
 import json
 from collections.abc import Mapping
@@ -181,9 +182,6 @@ class Settings(BaseModel):
             "--replay-fraction needs --replay-data to draw from": self.replay_fraction and not self.replay_data,
             "--prompt-column and --response-column go together": bool(self.prompt_column) != bool(self.response_column),
             "Row formats replace pairs and chat templates. Give one": templated and self.has_pairs,
-            "--quantize freezes the base, so it needs --method lora": self.quantize != "none" and self.method != "lora",
-            "--adapter needs --method lora": self.adapter and self.method != "lora",
-            "--train-modules needs --method freeze": self.train_modules and self.method != "freeze",
             "--base scratch has no trained weights to keep. Use --method full": self.is_new and self.method != "full",
             "--base scratch learns its own tokenizer. Use --vocab-size": self.is_new
             and (self.add_tokens or self.tokenizer),
@@ -193,6 +191,9 @@ class Settings(BaseModel):
             "--backup-data needs --push-to": self.backup_data and not self.push_to,
             f"--encoding {self.encoding} is unknown. Try utf-8, utf-16, windows-1252 or shift_jis": not self.codec,
         }
+        for name, value in self:
+            if value != Settings.model_fields[name].default and not applies(name, dict(self)):
+                contradictions[f"{flag(name)} needs {' '.join(as_flags(placement_of(name).when))}"] = True
         if found := [message for message, holds in contradictions.items() if holds]:
             raise ValueError(found[0])
         return self
@@ -207,7 +208,11 @@ class Settings(BaseModel):
 
     @property
     def codec(self) -> Any:
-        return webencodings.lookup(self.encoding) or webencodings.lookup(self.encoding.replace("-", ""))
+        try:
+            b" ".decode(self.encoding, "ignore")
+        except LookupError:  # unknown to Python, or not an encoding of text
+            return None
+        return webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
 
     def but(self, **changes: Any) -> "Settings":
         return make_settings(self.model_dump(), changes)
@@ -239,6 +244,11 @@ def placement_of(name: str) -> Placement:
     return next(item for item in Settings.model_fields[name].metadata if isinstance(item, Placement))
 
 
+def applies(name: str, values: Mapping[str, Any]) -> bool:
+    """Whether a setting has any effect beside these values."""
+    return all(values.get(other) == wanted for other, wanted in placement_of(name).when.items())
+
+
 def as_flags(values: Mapping[str, Any]) -> list[str]:
     """The command-line arguments that give these settings."""
     arguments = []
@@ -258,6 +268,12 @@ def make_settings(stored: Mapping[str, Any], given: Mapping[str, Any] | None = N
     """Validated settings, in which `given` wins over `stored`."""
     values, given = dict(stored), dict(given or {})
     check_version(values.pop("format_version", FORMAT_VERSION), "The settings file")
+    if len(given.keys() & RUN_LENGTHS) > 1:
+        raise UsageError("--steps, --epochs and --minutes each set the run's length. Give one.")
+    # What was stored for one method or kind of base lapses when another is given.
+    known = values.keys() & Settings.model_fields
+    for lapsed in [name for name in known if applies(name, values) and not applies(name, values | given)]:
+        del values[lapsed]
     if given.keys() & RUN_LENGTHS:
         values |= {"epochs": None, "minutes": None}
     try:

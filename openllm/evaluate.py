@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,12 @@ def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None,
     if predictions and not settings.has_pairs:
         raise UserError("--predictions needs pairs. Name --prompt-column and --response-column.")
     source = open_source(settings.data, Reading(settings))
+    if (
+        predictions
+        and predictions.exists()
+        and any(predictions.resolve().is_relative_to(Path(it).resolve()) for it in source.names)
+    ):
+        raise UserError(f"{predictions} is part of the data, and would be replaced. Choose another file.")
     encoder = model.test_encoder(settings.chat_template)
     totals: Counter[str] = Counter()
     sums: dict[str, float] = {"nats": 0, "lossless_bits": 0}
@@ -93,7 +100,9 @@ class Words:
     """ROUGE's own tokenizer drops every letter outside ASCII."""
 
     def tokenize(self, text: str) -> list[str]:
-        return "".join(char if char.isalnum() else " " for char in text.lower()).split()
+        letters = (char if unicodedata.category(char)[0] in "LMN" else " " for char in text.lower())
+        # Chinese and Japanese put no spaces between words, so there each character counts as one.
+        return "".join(f" {char} " if unicodedata.east_asian_width(char) == "W" else char for char in letters).split()
 
 
 def predict(model: LanguageModel, pairs: list[Passage], path: Path, sampling: Sampling, chat: bool) -> dict[str, float]:

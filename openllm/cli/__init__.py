@@ -43,6 +43,7 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     if sys.argv[1:2] not in (["train"], ["resume"], ["plan"]):
         sys.exit(run())
     machine.restart_with_lean_allocator()

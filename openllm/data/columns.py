@@ -17,7 +17,7 @@ Row = tuple[int, dict[str, Any]]  # with the number of its line or row
 SAMPLE_ROWS = 100
 WORDS = re.compile(r"[^\W\d_]{2}")
 IDENTIFIER = re.compile(r"[!-~]*\d[!-~]*")
-MARK = re.compile(r"%([^%\n]+)%")
+MARK = re.compile(r"%(\w+)%")
 SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant"}
 CONVERSATION_COLUMNS = ("messages", "conversations")
 
@@ -44,12 +44,17 @@ class Reading:
         """The names by which a header can be recognised."""
         settings = self.settings
         templated = (name for key in settings.row_formats for name in key.split(","))
-        named = (settings.text_column, settings.prompt_column, settings.response_column, *templated)
+        named = [settings.text_column, settings.prompt_column, settings.response_column, *templated]
+        named += CONVERSATION_COLUMNS * settings.chat_template
         return {normalise(name) for name in (*named, "text" if self.earlier else None) if name}
 
 
 class BrokenRowError(Exception):
     pass
+
+
+class NotATableOfTextError(UserError):
+    """Figures or settings, which is a mistake in a file that was named, and no surprise in a folder."""
 
 
 def value_of(row: dict[str, Any], column: str) -> Any:
@@ -61,11 +66,13 @@ def value_of(row: dict[str, Any], column: str) -> Any:
 def text_of(row: dict[str, Any], column: str) -> str:
     value = value_of(row, column)
     if isinstance(value, list | dict | bytes):
-        raise BrokenRowError(f"{column!r} holds a {type(value).__name__}, not text. Make it a string")
-    return "" if value is None else str(value)
+        raise BrokenRowError(f"{column!r} holds a {type(value).__name__}, not text. Give each row a string there")
+    return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
 
 
 def is_prose(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(is_prose, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and bool(WORDS.search(value)) and not IDENTIFIER.fullmatch(value)
 
 
@@ -75,16 +82,30 @@ def render_template(formats: dict[frozenset[str], str], row: dict[str, Any]) -> 
         return []
     if (template := formats.get(frozenset(values))) is None:
         raise BrokenRowError(f"no format fits its filled columns. Add one with the key {','.join(sorted(values))!r}")
-    return [Passage(MARK.sub(lambda mark: values.get(normalise(mark[1]), mark[0]), template))]
+    marks = re.compile("%({})%".format("|".join(map(re.escape, values))), re.IGNORECASE)
+    if unknown := MARK.search(marks.sub(" ", template)):
+        raise BrokenRowError(f"its format has the mark {unknown[0]}, which the format's key lacks. Correct the format")
+    return [Passage(marks.sub(lambda mark: values[normalise(mark[1])], template))]
+
+
+def render_pair(row: dict[str, Any], prompt: str, response: str) -> list[Passage]:
+    if prompt not in row and normalise(prompt) not in map(normalise, row) and text_of(row, response):
+        raise BrokenRowError(f"it has no {prompt!r}. Add that, or remove the row")
+    return [Passage(text_of(row, response), prompt=text_of(row, prompt))]
+
+
+def spoken(content: Any) -> str:
+    """A message's text, which some formats give as a list of parts."""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def render_conversation(turns: Any) -> list[Passage]:
     """One passage for each of the assistant's turns, with all that came before as its prompt."""
     try:
         messages = [
-            {"role": turn["role"], "content": turn["content"]}
+            {"role": turn["role"], "content": spoken(turn["content"])}
             if "role" in turn
-            else {"role": SHARE_GPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+            else {"role": SHARE_GPT_ROLES.get(turn["from"], turn["from"]), "content": spoken(turn["value"])}
             for turn in turns or []
         ]
         answers = [
@@ -105,6 +126,9 @@ def choose_renderer(name: str, sample: list[Row], reading: Reading) -> Callable[
     def has(*wanted: str) -> bool:
         return set(map(normalise, wanted)) <= present
 
+    def is_flat(column: str) -> bool:
+        return not any(isinstance(row.get(column), list | dict) for _, row in sample)
+
     def refuse(problem: str, flag: str) -> UserError:
         return UserError(f"{name} {problem}. Its columns are {', '.join(map(repr, columns))}. Choose with {flag}.")
 
@@ -113,7 +137,7 @@ def choose_renderer(name: str, sample: list[Row], reading: Reading) -> Callable[
     if formats and any(has(*key) for key in formats):
         return lambda row: render_template(formats, row)
     if prompt and response and has(prompt, response):
-        return lambda row: [Passage(text_of(row, response), prompt=text_of(row, prompt))]
+        return lambda row: render_pair(row, prompt, response)
     if settings.chat_template and not prompt:
         for column in filter(has, (*CONVERSATION_COLUMNS, settings.text_column)):
             if any(isinstance(value_of(row, column), list) for _, row in sample):
@@ -128,8 +152,10 @@ def choose_renderer(name: str, sample: list[Row], reading: Reading) -> Callable[
     named = [wanted for wanted in (settings.text_column, "text") if has(wanted)]
     prose = [column for column in columns if any(is_prose(row.get(column)) for _, row in sample)]
     candidates = named[:1] or (columns if len(columns) == 1 else prose)
-    if len(candidates) != 1:
-        raise refuse("has no column 'text', and not just one that holds text", "--text-column")
+    if len(candidates) != 1 or not (named or is_flat(candidates[0])):
+        refusal = refuse("has no column 'text', and not just one that holds text", "--text-column")
+        is_settings = len(sample) == 1 and name.lower().endswith(".json")
+        raise NotATableOfTextError(str(refusal)) if is_settings or not candidates else refusal
     return lambda row: [Passage(text_of(row, candidates[0]))]
 
 
@@ -153,7 +179,7 @@ def from_rows(name: str, unit: str, rows: Iterable[Row], reading: Reading, skipp
         except BrokenRowError as error:
             raise UserError(f"{name}, {unit} {number}: {error}.") from None
         if not passages or not passages[0].text or passages[0].text.isspace():
-            skipped["empty rows"] += 1
+            skipped["rows with text only in other columns" if any(map(is_prose, row.values())) else "empty rows"] += 1
         elif passages[0].prompt is None and len(text := passages[0].text) > 2 * size:
             check_row_size(f"{name}, {unit} {number}", len(text))
             yield from cut(text, size)

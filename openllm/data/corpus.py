@@ -9,7 +9,7 @@ from openllm import wording
 from openllm.config import DATA_SETTINGS, Settings
 from openllm.data.advice import tokenizer_warnings
 from openllm.data.columns import Reading
-from openllm.data.holdout import HoldOut, automatic_share, held_out, key_of, scattered, units_of
+from openllm.data.holdout import HoldOut, automatic_share, held_out, key_of, paragraphs_of, scattered
 from openllm.data.passages import Passage
 from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
@@ -105,7 +105,12 @@ class Corpus:
         return sets
 
     def batches(self, settings: Settings, encoder: Encoder, sets: dict[str, TestSet], sequences: int) -> Batches:
-        keys = frozenset(key_of(unit) for it in sets.values() for passage in it.passages for unit in units_of(passage))
+        keys = frozenset(
+            key_of(unit)
+            for it in sets.values()
+            for passage in it.passages
+            for unit in (passage, *paragraphs_of(passage))
+        )
         replay = settings.replay_fraction or 0
         weights = settings.data_weights or (1,)
         shares = [(1 - replay) * weight / sum(weights) for weight in weights] + [replay] * bool(replay)

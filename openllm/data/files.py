@@ -11,19 +11,20 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+import pyzstd
 import webencodings
-import zstandard
 
 from openllm import wording
 from openllm.data import limits
 from openllm.errors import UserError
+from openllm.run import Run
 
 CHUNK_BYTES = 2**18
 CLUTTER = {".ds_store", "__macosx", ".git", "thumbs.db", "desktop.ini"}
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
-    ".zst": zstandard.open,
-    ".zstd": zstandard.open,
+    ".zst": pyzstd.open,
+    ".zstd": pyzstd.open,
 }
 
 
@@ -66,7 +67,7 @@ class DataFile:
         try:
             for chunk in webencodings.iter_decode(self.chunks(), codec, errors="strict")[0]:
                 if "\0" in chunk:
-                    raise UserError(f"{self.name} has zero bytes, so it is not {codec.name} text. {cure}")
+                    raise UserError(f"{self.name} has zero bytes, so it is damaged or not {codec.name} text. {cure}")
                 yield newlines.decode(chunk)
         except UnicodeDecodeError as error:
             raise UserError(f"{self.name} has bytes that are not {error.encoding}. {cure}") from None
@@ -90,7 +91,7 @@ def check_row_size(where: str, characters: int) -> None:
     if characters > limits.ROW_CHARACTERS:
         raise UserError(
             f"{where}: the row is over the limit of {limits.ROW_CHARACTERS:,} characters. "
-            "Split it into several rows, or save its text as a .txt file, which has no such limit."
+            "Save it as several rows of JSON Lines, or as a .txt file, which has no such limit."
         )
 
 
@@ -125,7 +126,9 @@ def files_in(path: Path, skipped: Counter[str]) -> Iterator[DataFile]:
         return
     names: list[str] = []
     for folder, subfolders, files in os.walk(path):
-        subfolders[:] = [name for name in subfolders if name.lower() not in CLUTTER]
+        runs = [name for name in subfolders if Run(Path(folder, name)).exists()]
+        skipped.update(["run folders"] * len(runs))
+        subfolders[:] = [name for name in subfolders if name.lower() not in CLUTTER and name not in runs]
         skipped.update("linked folders" for name in subfolders if Path(folder, name).is_symlink())
         names += (Path(folder, name).relative_to(path).as_posix() for name in files)
         check_file_count(path.name, len(names))

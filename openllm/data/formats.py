@@ -1,6 +1,7 @@
 """The one reader: any supported file, as passages. Each heavy library is imported when its format turns up."""
 
 import itertools
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 import ijson
 import orjson
 
-from openllm.data.columns import CONVERSATION_COLUMNS, Reading, Row, from_rows, normalise
+from openllm.data.columns import CONVERSATION_COLUMNS, NotATableOfTextError, Reading, Row, from_rows, normalise
 from openllm.data.delimited import delimited_rows
 from openllm.data.files import DataFile, check_row_size
 from openllm.data.passages import Passage, from_running_text
@@ -25,6 +26,10 @@ SUPPORTED = "text, Markdown, source code, JSON Lines, JSON, CSV, TSV, Parquet, P
 def read_file(file: DataFile, reading: Reading, skipped: Counter[str]) -> Iterator[Passage]:
     try:
         yield from read_by_suffix(file, reading, skipped)
+    except NotATableOfTextError:
+        if "/" not in file.name:
+            raise
+        skipped["tables and JSON files without a column of text"] += 1
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each format's library has its own ways to say that a file is damaged
@@ -58,7 +63,11 @@ def read_by_suffix(file: DataFile, reading: Reading, skipped: Counter[str]) -> I
 
 def is_binary(file: DataFile, codec: Any) -> bool:
     start = next(file.chunks(), b"")
-    return b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff")) and not codec.name.startswith("utf-16")
+    return (
+        b"\0" in start
+        and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
+        and not codec.codec_info.name.startswith("utf-16")
+    )
 
 
 def read_prose(
@@ -82,13 +91,14 @@ def as_row(value: Any) -> dict[str, Any]:
 def json_lines_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         try:
-            yield number, as_row(orjson.loads(line))
+            value = orjson.loads(line)
         except orjson.JSONDecodeError as error:
-            if line.strip():
-                raise UserError(
-                    f"{name}, line {number}: this is not valid JSON ({error.msg}). Correct or remove the line."
-                ) from None
-            yield number, {}
+            try:  # Python writes NaN, which JSON lacks
+                value = orjson.loads(orjson.dumps(json.loads(line))) if line.strip() else {}
+            except (ValueError, TypeError):
+                problem = f"this is not valid JSON ({error.msg})"
+                raise UserError(f"{name}, line {number}: {problem}. Correct or remove the line.") from None
+        yield number, as_row(value)
 
 
 def json_rows(name: str, chunks: Iterator[str], wanted: set[str]) -> Iterator[Row]:
@@ -117,7 +127,9 @@ def json_rows(name: str, chunks: Iterator[str], wanted: set[str]) -> Iterator[Ro
 
 
 def unwrapped(value: dict[str, Any], wanted: set[str]) -> list[Any]:
-    lists = [key for key, inner in value.items() if isinstance(inner, list) and key not in CONVERSATION_COLUMNS]
+    lists = [
+        key for key, inner in value.items() if isinstance(inner, list) and key not in wanted & set(CONVERSATION_COLUMNS)
+    ]
     is_row = any(normalise(key) in wanted and isinstance(inner, str) for key, inner in value.items())
     if len(lists) != 1 or is_row:
         return [value]
@@ -151,12 +163,13 @@ def pdf_text(file: DataFile, skipped: Counter[str]) -> Iterator[str]:
 
 
 def docx_text(file: DataFile) -> Iterator[str]:
+    """Every paragraph of the body: python-docx's own list leaves out tracked insertions, forms and inner tables."""
     import docx
-    from docx.table import Table
 
     with file.open_seekable() as raw:
-        for block in docx.Document(raw).iter_inner_content():
-            if isinstance(block, Table):
-                yield "\n".join("\t".join(cell.text for cell in row.cells) for row in block.rows) + "\n\n"
-            elif block.text.strip():
-                yield block.text + "\n\n"
+        body = docx.Document(raw).element.body
+    for paragraph in body.xpath(".//w:p[not(ancestor::*[local-name()='Fallback'])]"):  # a fallback repeats a text box
+        runs = paragraph.xpath(".//w:r[not(ancestor::w:del or ancestor::w:moveFrom)]")
+        text = "".join(run.text for run in runs if next(run.iterancestors(paragraph.tag)) is paragraph)
+        if text.strip():
+            yield text + "\n\n"

@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import xxhash
 
@@ -19,17 +20,23 @@ FEWEST_UNITS = 5  # below this, the verdict can give no interval
 
 
 def key_of(passage: Passage) -> int:
-    prompt = passage.prompt
-    # All turns of one conversation go together, as do all responses to one prompt.
-    text = (
-        next((turn["content"] for turn in prompt if turn["role"] == "user"), "") if isinstance(prompt, list) else prompt
-    )
-    return xxhash.xxh3_64_intdigest(" ".join((text or passage.text).split()).encode())
+    prompt, texts = passage.prompt, [passage.text]
+    if isinstance(prompt, list):  # all turns of one conversation go together, by its opening
+        roles = [*(turn["role"] for turn in prompt), "assistant"]
+        texts = [*(turn["content"] for turn in prompt), passage.text][: roles.index("assistant") + 1]
+    elif prompt:
+        texts = [prompt, passage.text]
+    return xxhash.xxh3_64_intdigest(" ".join(" ".join(texts).split()).encode())
 
 
 def units_of(passage: Passage) -> list[Passage]:
-    """What is held out as one: a document, or within a long one a paragraph, which may recur in other company."""
-    if passage.is_whole:
+    """What is held out as one: a document, or within a long one a paragraph."""
+    return [passage] if passage.is_whole else paragraphs_of(passage)
+
+
+def paragraphs_of(passage: Passage) -> list[Passage]:
+    """The paragraphs or lines, which may recur in other company. Short ones are joined."""
+    if passage.prompt is not None or "\n" not in passage.text:
         return [passage]
     texts = [""]
     for paragraph in re.split(r"(?<=\S)(?=\n\n)" if "\n\n" in passage.text.strip() else r"(?<=\S)(?=\n)", passage.text):
@@ -53,11 +60,14 @@ class HoldOut:
     share: float
     keys: frozenset[int] = frozenset()  # the text of the evaluation sets, wherever else it turns up
 
-    def holds(self, unit: Passage) -> bool:
-        return can_hold_out(unit) and ((key := key_of(unit)) < self.share * KEYS or key in self.keys)
+    def holds(self, unit: Passage, by_share: bool) -> bool:
+        return can_hold_out(unit) and ((key := key_of(unit)) in self.keys or (by_share and key < self.share * KEYS))
 
     def trainable(self, passage: Passage) -> Iterator[Passage]:
-        for held, group in itertools.groupby(units_of(passage), self.holds):
+        if passage.is_whole and self.holds(passage, by_share=True):
+            return
+        holds = partial(self.holds, by_share=not passage.is_whole)
+        for held, group in itertools.groupby(paragraphs_of(passage), holds):
             if not held:
                 units = list(group)
                 yield units[0]._replace(text="".join(unit.text for unit in units), ends=units[-1].ends)

@@ -17,6 +17,7 @@ import orjson
 import xxhash
 
 from openllm import wording
+from openllm.data import limits
 from openllm.data.columns import Reading
 from openllm.data.files import DataFile, files_in
 from openllm.data.formats import SUPPORTED, read_file
@@ -115,14 +116,24 @@ class Sieve:
         return self._sift(passages) if self.dedupe or self.room < float("inf") else passages
 
     def _sift(self, passages: Iterator[Passage]) -> Iterator[Passage]:
-        while self.room > 0 and (passage := next(passages, None)):
-            if self.dedupe:
-                if (digest := digest_of(passage)) in self.seen:
-                    self.skipped["repeats"] += passage.ends
+        while self.room > 0 and (pieces := next_document(passages)):
+            if self.dedupe and pieces[0].before is None and pieces[-1].ends:
+                if (digest := hash(tuple(map(digest_of, pieces)))) in self.seen:
+                    self.skipped["repeats"] += 1
                     continue
                 self.seen.add(digest)
-            self.room -= passage.ends
-            yield passage
+            self.room -= pieces[-1].ends
+            yield from pieces
+
+
+def next_document(passages: Iterator[Passage]) -> list[Passage]:
+    """Its pieces, or as many of them as are as long as a row may be."""
+    pieces, size = [], 0
+    for passage in passages:
+        pieces.append(passage)
+        if passage.ends or (size := size + len(passage.text)) > limits.ROW_CHARACTERS:
+            break
+    return pieces
 
 
 def digest_of(passage: Passage) -> int:

@@ -74,7 +74,9 @@ class Encoder:
         tokenizer, prompt = self.tokenizer, passage.prompt
         end = [tokenizer.eos] if passage.ends else []
         if prompt is None and self.decoder_start is not None:
-            raise UserError("A text-to-text base learns from pairs. Name --prompt-column and --response-column.")
+            raise UserError(
+                "A text-to-text base learns from pairs only, replay too. Give --prompt-column and --response-column."
+            )
         if isinstance(prompt, list):
             return Tokens(*tokenizer.encode_turn(prompt, passage.text))
         if prompt is not None:

@@ -1,6 +1,7 @@
 """LoRA through `peft`, which changes a model's layers in place: the model is then called as before."""
 
 import os
+import pickle
 import warnings
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,18 @@ def linear_names(model: LanguageModel) -> list[str]:
 def wrap(model: LanguageModel, config: Any) -> Any:
     # With a task type, peft would expect a transformers model; `save` writes the type for those who load it.
     config.task_type, config.base_model_name_or_path, config.inference_mode = None, None, False
+    ends = model.embedding(), model.head()
     try:
-        return peft.get_peft_model(model.network, config)
+        wrapped = peft.get_peft_model(model.network, config)
     except ValueError as error:
         layers = ", ".join(linear_names(model))
         raise UserError(f"The adapter does not fit this base ({first_line(error)}). Its layers are {layers}.") from None
+    if ends[0].weight is ends[1].weight and ends != (model.embedding(), model.head()):
+        raise UserError(
+            "This base's embedding and output layer share their weights, so an adapter on either would merge into "
+            "another model than the one trained. Adapt other layers, and use --lora-embeddings."
+        )
+    return wrapped
 
 
 def create(model: LanguageModel, settings: Settings) -> Any:
@@ -60,7 +68,10 @@ def attach(model: LanguageModel, adapter: ModelFiles) -> Any:
         raise UserError(f"{adapter.name} is not a LoRA adapter. Give a LoRA run's model folder, or its repo.")
     folder = str(adapter.fetch("adapter_config.json"))
     wrapped = wrap(model, peft.LoraConfig.from_pretrained(folder))
-    weights = peft.load_peft_weights(folder, device="cpu")
+    try:
+        weights = peft.load_peft_weights(folder, device="cpu")
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
+        raise UserError(f"The weights of {adapter.name} are damaged ({first_line(error)}). Get them again.") from None
     try:
         result = peft.set_peft_model_state_dict(wrapped, weights)
         if wrong := [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.config import DEFAULT_DATA, SIZES, Settings, make_settings, placement_of
+from openllm.config import DEFAULT_DATA, SIZES, Settings, applies, make_settings, placement_of
 from openllm.errors import UserError
 from openllm.web.controls import from_control, make_control, to_control
 from openllm.web.events import Values
@@ -26,10 +26,6 @@ SLIDERS = {
 }
 FIRST_SCREEN = ("base", "data", "push_to", "public", "backup_data", *SLIDERS)
 FOLDED = [name for name in Settings.model_fields if name not in FIRST_SCREEN and placement_of(name).on_page]
-
-
-def applies(name: str, values: dict[str, Any]) -> bool:
-    return all(values[other] == wanted for other, wanted in placement_of(name).when.items())
 
 
 class Form:
@@ -147,6 +143,8 @@ class Form:
         deciding = {"base": values[self.base], "method": values[self.folded["method"]]}
         chosen = {name: from_control(name, values[it]) for name, it in self.folded.items() if applies(name, deciding)}
         chosen |= {name: values[slider] for name, slider in self.sliders.items()}
+        if chosen["epochs"] or chosen["minutes"]:
+            del chosen["steps"]
         named = from_control("data", values[self.names]) if (values[self.names] or "").strip() else []
         data = {DEFAULT: [DEFAULT_DATA], SAMPLE: ["sample"], UPLOAD: self.uploads(values), NAMED: named}[
             values[self.source]

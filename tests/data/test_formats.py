@@ -5,7 +5,7 @@ import json
 import zipfile
 
 import pytest
-import zstandard
+import pyzstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -52,6 +52,8 @@ CONTENTS = {
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
     "lines.json": json_lines(),
+    "chat export.json": json.dumps({"name": "A chat", "messages": [{"text": text} for text in TEXTS]}),
+    "nan.jsonl": json_lines().replace('"id": 1', '"id": NaN'),
 }
 SAVINGS = {
     "utf-8": lambda text: text.encode(),
@@ -64,7 +66,7 @@ SAVINGS = {
 def test_a_table_reads_the_same_however_it_was_saved(cli, tmp_path, name):
     for save in SAVINGS.values():
         content = save(CONTENTS[name])
-        for suffix, packed in {"": content, ".gz": gzip.compress(content), ".ZST": zstandard.compress(content)}.items():
+        for suffix, packed in {"": content, ".gz": gzip.compress(content), ".ZST": pyzstd.compress(content)}.items():
             (tmp_path / (name + suffix)).write_bytes(packed)
             assert cli.documents(name + suffix) == TEXTS
 
@@ -78,8 +80,29 @@ def test_text_files_split_as_asked(cli, tmp_path, saving):
 
 
 def test_a_raw_tsv_keeps_its_quotes(cli, tmp_path):
-    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Well," she said\n2\tplain\n')
-    assert cli.documents("a.tsv") == ['"Well," she said', "plain"]
+    texts = ['"It opens', "plain", 'and closes"', *["plain"] * 300, '"Well," she said']
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{at}\t{text}\n" for at, text in enumerate(texts)))
+    assert cli.documents("a.tsv") == texts
+
+
+def test_a_row_that_mentions_text_is_no_header(cli, tmp_path):
+    texts = ["first row", "second row", "images, text, and sound", "fourth, row", "fifth row"]
+    (tmp_path / "a.csv").write_text("\n".join(["text", *texts]))
+    assert cli.documents("a.csv") == texts
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("zst", pyzstd.compress)])
+def test_a_truncated_download_is_refused(cli, notes, tmp_path, suffix, compress):
+    (tmp_path / f"a.txt.{suffix}").write_bytes(compress(notes.read_bytes() * 9)[:-20])
+    assert "cannot be read" in cli.fails("inspect", "--data", f"a.txt.{suffix}")
+
+
+def test_a_project_folder_skips_its_settings_figures_and_runs(cli, tmp_path):
+    files = {"a.py": "x = 1", "package.json": '{"name": "app", "description": "An app"}', "b.csv": "x,y\n1,2\n"}
+    for name, content in (files | {"runs/old/run.json": "{}", "runs/old/config.json": "{}"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert cli.documents(".") == ["x = 1"] and sum(cli("inspect", "--data", ".")["skipped"].values()) == 3
 
 
 def test_parquet_docx_and_pdf(cli, tmp_path):
@@ -93,7 +116,11 @@ def test_parquet_docx_and_pdf(cli, tmp_path):
     document = docx.Document()
     for text in LINES:
         document.add_paragraph(text)
-    document.add_table(1, 1).cell(0, 0).text = "in a table"
+    cells = document.add_table(1, 2).rows[0].cells
+    paragraph = cells[0].merge(cells[1]).paragraphs[0]
+    paragraph.add_run("in a ")
+    paragraph._p.append(insertion := docx.oxml.OxmlElement("w:ins"))
+    insertion.append(paragraph.add_run("table")._r)
     document.save("a.docx")
     assert cli.documents("a.docx", "--split-on", "paragraph") == [*LINES, "in a table"]
     for name, text in {"a.pdf": "some words", "scan.pdf": ""}.items():
@@ -158,6 +185,8 @@ def test_another_encoding_is_named_or_given(cli, tmp_path):
         ("a.csv", 'id,text\n1,fine\n2,"never closed\n3,more\n', "a.csv, line 3"),
         ("a.csv", "title,body\nA title,Some words\n", "'title', 'body'"),
         ("a.csv", "A first sentence with no header above it.\nAnother one.\n", "no clear header"),
+        ("a.jsonl", '{"source": "wiki", "doc": {"text": "the real text"}}\n', "'source', 'doc'"),
+        ("a.json", '{"name": "Export", "train": [{"text": "some"}], "test": [{"text": "more"}]}', "'train', 'test'"),
         ("a.parquet", "not parquet", "a.parquet cannot be read"),
         ("a.pdf", "not a PDF", "a.pdf cannot be read"),
         ("a.txt.gz", "not gzip", "a.txt.gz cannot be read"),
@@ -197,6 +226,9 @@ def test_repeats_are_counted_and_removed_and_documents_capped(cli, tmp_path):
     assert cli("inspect", "--data", *lines)["repeats"] == 2
     assert cli.documents(*lines, "--dedupe") == ["a", "b", "c"]
     assert cli.documents(*lines, "--max-documents", 2) == ["a", "b"]
+    long = ["word " * 5000 + end for end in "aba"]
+    (tmp_path / "a.txt").write_text("\n".join(long))
+    assert cli.documents(*lines, "--dedupe") == long[:2]
 
 
 def test_a_format_file_picks_the_entry_for_the_filled_columns(cli, tmp_path):
@@ -207,6 +239,8 @@ def test_a_format_file_picks_the_entry_for_the_filled_columns(cli, tmp_path):
     (tmp_path / "format.json").write_text(json.dumps(formats))
     (tmp_path / "a.csv").write_text("instruction,input,output\nadd,%output%,3\ngreet,,100% hi\n")
     assert cli.documents("a.csv", "--format-file", "format.json") == ["add (%output%) => 3", "greet => 100% hi"]
+    assert cli.documents("a.csv", "--row-formats", '{"output": "100% sure: %Output%"}')[0] == "100% sure: 3"
+    assert "%outptu%" in cli.fails("inspect", "--data", "a.csv", "--row-formats", '{"output": "%outptu%"}')
     (tmp_path / "a.csv").write_text("instruction,input,output\nadd,,\n")
     assert "line 2" in cli.fails("inspect", "--data", "a.csv", "--format-file", "format.json")
 

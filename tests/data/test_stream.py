@@ -101,6 +101,18 @@ def test_given_held_out_text_is_kept_out_of_training(open_data, notes, notes_tex
     )
 
 
+@pytest.mark.parametrize(("data", "eval_data"), [(3, 1), (3, 2), (500, 3)])
+def test_given_paragraphs_are_kept_out_however_either_side_groups_them(
+    open_data, notes_text, tmp_path, data, eval_data
+):
+    texts = [text for text in notes_text if 100 < len(text) < 300]
+    for name, some, size in (("a.jsonl", texts, data), ("e.jsonl", texts[:6], eval_data)):
+        fixtures.write_rows(tmp_path / name, ["\n\n".join(some[at : at + size]) for at in range(0, len(some), size)])
+    [only] = open_data(data="a.jsonl", eval_data="e.jsonl")[0].streams
+    trained = " ".join(part.text for passage in only.source.in_order() for part in only.hold_out.trainable(passage))
+    assert [text for text in texts if text not in trained] == texts[:6]
+
+
 def add_dataset(hub, tmp_path, kind, texts):
     import gzip
 

@@ -296,6 +296,8 @@ def test_remote_code_runs_only_on_the_flag(cli, families, job):
         ("llama", ["--add-tokens", 10], "SentencePiece"),
         ("llama", ["--method", "lora", "--lora-targets", "q_proj", "c_attn"], "no module 'c_attn'"),
         ("llama", ["--method", "freeze", "--train-layers", 3], "has 2 layers"),
+        ("gpt2", ["--method", "lora", "--lora-targets", "wte"], "--lora-embeddings"),
+        ("llama", ["--method", "lora", "--lora-targets", "lm_head"], "--lora-embeddings"),
         ("bloom", ["--parallel", "fsdp"], "pads"),
     ],
 )

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.commands import wait_for
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=int(os.environ.get("TT", 90_000)))
+expect.set_options(timeout=90_000)
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def browser():
             executable_path=shutil.which(os.environ.get("CHROMIUM", "chromium")), args=QUIET
         )
         context = chromium.new_context(viewport={"width": 1280, "height": 1000})
-        context.set_default_timeout(int(os.environ.get("TT", 90_000)))
+        context.set_default_timeout(90_000)
         context.route(
             lambda url: not url.startswith(("http://127.0.0.1", "blob:", "data:")), lambda route: route.abort()
         )
