@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from huggingface_hub import get_token
+from huggingface_hub.utils import disable_progress_bars
 from tqdm import tqdm
 
 from openllm import wording
@@ -113,6 +114,7 @@ class Progress(logging.Handler):
                 self.run.metrics_path.write_text(earlier_metrics)
                 self.metrics = stack.enter_context(self.run.metrics_path.open("a", buffering=1))
                 self.track = stack.enter_context(tracker(settings.report_to, self.run, self.status["current_step"]))
+            disable_progress_bars()  # an upload's bars would draw over ours
             hidden = not (self.run and sys.stderr.isatty())
             layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
             bar = tqdm(total=settings.steps, initial=self.status["current_step"], disable=hidden, bar_format=layout)
@@ -152,7 +154,8 @@ class Progress(logging.Handler):
 
     def _report(self, is_logged: bool, memory_bytes: int | None) -> None:
         if not self.recent:
-            return self.update()
+            self.update()
+            return
         step, seconds = self.status["current_step"], sum(line["seconds"] for _, line in self.recent)
         speed = sum(line["tokens"] for _, line in self.recent) / seconds
         # By the clock, so that evaluations and saves count too.
@@ -167,7 +170,6 @@ class Progress(logging.Handler):
         self.bar.set_postfix_str(figures)
         if is_logged:
             log.info(f"step {step}/{self.settings.steps}: {figures}", extra={"in_bar": not self.bar.disable})
-        return None
 
     def _write_curves(self) -> None:
         self.curves_written = time.monotonic()

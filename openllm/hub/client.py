@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import httpx2
 import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub.utils import tqdm as hub_tqdm
 from huggingface_hub.utils._http import default_client_factory
+from tqdm import tqdm
 
 from openllm.errors import UserError, first_line
 
@@ -58,6 +60,9 @@ def make_client() -> httpx2.Client:
 
 
 huggingface_hub.set_client_factory(make_client)
+# All progress bars are kept in one set, which the library guards with a lock of its own. Without one lock for both,
+# an upload's bar can change the set while training writes a line.
+tqdm.set_lock(hub_tqdm.get_lock())
 
 
 def is_passing_status(status: int) -> bool:

@@ -24,6 +24,7 @@ SLIDERS = {
     "learning_rate": ("Learning rate", 1e-5, 1e-3, 1e-5),
     "batch_size": ("Batch size", 1, 16, 1),
 }
+NO_TOKEN = "Needs a token: set HF_TOKEN and restart the page. Without it, you can download the model."
 FIRST_SCREEN = ("base", "data", "push_to", "public", "backup_data", *SLIDERS)
 FOLDED = [name for name in Settings.model_fields if name not in FIRST_SCREEN and placement_of(name).on_page]
 
@@ -61,12 +62,7 @@ class Form:
             for name, (label, low, high, step) in SLIDERS.items()
         }
         with gr.Group():
-            tip = (
-                None
-                if has_token
-                else "Needs a token: set HF_TOKEN and restart the page. Without it, you can download the model."
-            )
-            self.publish = gr.Checkbox(has_token, label="Publish to the Hub", info=tip)
+            self.publish = gr.Checkbox(has_token, label="Publish to the Hub", info=None if has_token else NO_TOKEN)
             self.repo = gr.Textbox(
                 label="Repo", placeholder="OWNER/NAME, or blank for auto", max_lines=1, visible=has_token
             )
@@ -97,30 +93,15 @@ class Form:
 
     @property
     def controls(self) -> list[Any]:
-        first = [
-            self.base,
-            self.source,
-            self.files,
-            self.names,
-            self.replay,
-            self.publish,
-            self.repo,
-            self.public,
-            self.backup,
-        ]
-        return [*first, *self.sliders.values(), self.other_rate, *self.folded.values()]
+        text = [self.source, self.files, self.names, self.replay]
+        destination = [self.publish, self.repo, self.public, self.backup]
+        return [self.base, *text, *self.sliders.values(), *destination, self.other_rate, *self.folded.values()]
 
     @property
     def deciders(self) -> list[Any]:
         """The controls that decide which others are shown."""
-        return [
-            self.base,
-            self.source,
-            self.names,
-            self.publish,
-            self.other_rate,
-            *map(self.folded.get, ("method", "epochs", "minutes")),
-        ]
+        folded = [self.folded[name] for name in ("method", "epochs", "minutes")]
+        return [self.base, self.source, self.names, self.publish, self.other_rate, *folded]
 
     @property
     def everything(self) -> list[Any]:
@@ -146,10 +127,8 @@ class Form:
         if chosen["epochs"] or chosen["minutes"]:
             del chosen["steps"]
         named = from_control("data", values[self.names]) if (values[self.names] or "").strip() else []
-        data = {DEFAULT: [DEFAULT_DATA], SAMPLE: ["sample"], UPLOAD: self.uploads(values), NAMED: named}[
-            values[self.source]
-        ]
-        if not data:
+        sources = {DEFAULT: [DEFAULT_DATA], SAMPLE: ["sample"], UPLOAD: self.uploads(values), NAMED: named}
+        if not (data := sources[values[self.source]]):
             raise UserError("There is no text yet. Upload files or name a dataset, or choose other data.")
         if self.offers_replay(values) and values[self.replay] and not chosen["replay_data"]:
             chosen["replay_data"] = [DEFAULT_DATA]

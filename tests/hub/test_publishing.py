@@ -1,12 +1,15 @@
 import json
+import logging
 import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import yaml
 
+from openllm.cli import Console
 from openllm.hub import client
 from tests.support import fixtures
 from tests.support.commands import last_weights, losses, read, status, wait_for, wait_for_step
@@ -266,3 +269,22 @@ def test_kept_data_is_found_after_a_resume_that_died_while_preparing(cli, alice,
         assert cli.run("resume", "alice/model", "--steps", 9, "--output", "wiped") == 9
     shutil.rmtree("wiped")
     assert cli("resume", "alice/model")["current_step"] == 9
+
+
+def test_an_uploads_progress_bars_cannot_break_a_line_of_the_log(cli):
+    from huggingface_hub.utils import tqdm
+
+    def make_bars():
+        for _ in range(3000):
+            tqdm(disable=True).close()
+
+    uploader, interval, lines = threading.Thread(target=make_bars), sys.getswitchinterval(), 0
+    sys.setswitchinterval(1e-6)
+    uploader.start()
+    try:
+        while uploader.is_alive() or not lines:
+            Console().emit(logging.makeLogRecord({"msg": "a line"}))
+            lines += 1
+    finally:
+        sys.setswitchinterval(interval)
+    assert cli.capfd.readouterr().err.count("a line") == lines
