@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PYTHON ?= python
 
-.PHONY: demo run test lint browser
+.PHONY: demo run test lint pytest browser
 
 demo: .venv/installed
 	$(BIN)/python -m openllm demo
@@ -9,16 +9,19 @@ demo: .venv/installed
 run: .venv/installed
 	$(BIN)/python app.py
 
-test: lint browser
-	$(BIN)/pytest -q -n 2 --dist worksteal
+test:
+	$(MAKE) --no-print-directory -j3 lint pytest
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-# The page's tests drive a real Chromium.
+# Three workers on two cores, because many tests wait for another process.
+pytest: .venv/dev-installed browser
+	$(BIN)/pytest -q -n 3 --dist worksteal
+
 browser:
 	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| { echo "Install Chromium, or name its program in CHROMIUM."; exit 1; }
@@ -28,6 +31,7 @@ browser:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev-installed: .venv/installed
+.venv/dev-installed: pyproject.toml
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e '.[dev]'
-	touch $@
+	touch $@ .venv/installed

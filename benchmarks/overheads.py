@@ -19,7 +19,7 @@ from openllm.config import Settings
 from tests.support.commands import metrics, status, wait_for
 
 OPENLLM = [sys.executable, "-m", "openllm"]
-PORT, WATCHED_SECONDS = 7869, 40
+PORT, WATCHED_SECONDS = 7869, 25
 
 
 def timed(*arguments: object) -> tuple[dict, float]:
@@ -75,7 +75,7 @@ def open_page(flags: list[object], runs: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="passages between blank lines")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         make_base(base := Path(folder, "base"), "small", options.text)

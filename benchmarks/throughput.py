@@ -63,21 +63,23 @@ def race(names: list[str], options: list[object], rounds: int) -> dict[str, list
     return {name: results[WARMUP_TURNS:] for name, results in turns.items()}
 
 
+def spread(values: list[float], style: str) -> str:
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
 def report(turns: dict[str, list[dict[str, float]]], size: str) -> None:
-    medians = {}
+    speeds = {name: [turn["speed"] for turn in results] for name, results in turns.items()}
     for name, results in turns.items():
-        speeds = [turn["speed"] / (1e9 if name in RATES else 1) for turn in results]
-        medians[name], unit = statistics.median(speeds), "GFLOP/s" if name in RATES else "tokens/s"
-        memory = "" if name in RATES else f"{results[-1]['memory'] / 1e9:.2f} GB"
-        print(f"{name:24} {medians[name]:9,.0f} {unit:8} ({min(speeds):,.0f} to {max(speeds):,.0f})  {memory}")
-    if "ours" in medians:
-        if peers := [medians[name] for name in PEERS if name in medians]:
-            print(f"ours against the fastest peer: {medians['ours'] / max(peers):.2f}×")
-        achieved = medians["ours"] * operations_per_token(size) / 1e9
-        for name in set(RATES) & set(medians):
-            print(f"ours at {achieved:,.0f} GFLOP/s, as a share of {name}: {achieved / medians[name]:.0%}")
-    if {"ours on text", "baseline on text"} <= set(medians):
-        print(f"real tokens against the baseline: {medians['ours on text'] / medians['baseline on text']:.1f}×")
+        if name in RATES:
+            print(f"{name:24} {spread([speed / 1e9 for speed in speeds[name]], ',.0f')} GFLOP/s")
+        else:
+            print(f"{name:24} {spread(speeds[name], ',.0f')} tokens/s, {results[-1]['memory'] / 1e9:.2f} GB")
+    # Round by round, since a shared machine's speed drifts between rounds more than within one.
+    for ours, other in [*(("ours", name) for name in (*PEERS, *RATES)), ("ours on text", "baseline on text")]:
+        if ours in speeds and other in speeds:
+            work = operations_per_token(size) if other in RATES else 1
+            ratios = [work * mine / theirs for mine, theirs in zip(speeds[ours], speeds[other], strict=True)]
+            print(f"{ours} over {other}: {spread(ratios, '.2f')}")
 
 
 def main() -> None:
@@ -85,7 +87,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="passages between blank lines")
     parser.add_argument("--size", choices=SHAPES, default="small")
     parser.add_argument("--batch-size", type=int, default=Settings().batch_size)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=torch.cuda.is_available())
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args()

@@ -17,10 +17,11 @@ def names_in(settings: Settings) -> list[tuple[str, str]]:
     return models + [(setting, name) for setting in DATA_SETTINGS for name in getattr(settings, setting)]
 
 
-def confine(settings: Settings, allowed_folders: Iterable[Path]) -> None:
-    """Refuse any path outside these folders, and any URL. The worker runs in a folder where a Hub name is no path."""
-    folders = [folder.resolve() for folder in allowed_folders]
+def confine(settings: Settings, models: Iterable[Path], data: Iterable[Path]) -> None:
+    """Refuse any URL, and any path outside these. The worker runs in a folder where a Hub name is no path."""
+    model_folders, data_folders = ([path.resolve() for path in paths] for paths in (models, data))
     for setting, name in names_in(settings):
+        folders = model_folders if setting in MODEL_SETTINGS else data_folders
         on_hub = (MODEL_NAME if setting in MODEL_SETTINGS else DATASET_NAME).fullmatch(name) and ".." not in name
         inside = Path(name).is_absolute() and any(Path(name).resolve().is_relative_to(folder) for folder in folders)
         if not (name in BUILT_IN or on_hub or inside):

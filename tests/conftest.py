@@ -29,7 +29,9 @@ from tests.support.commands import Commands  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def own_folder(tmp_path, tmp_path_factory, worker_id, monkeypatch):
+    session = tmp_path_factory.getbasetemp()
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(session if worker_id == "master" else session.parent))  # one demo base
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENLLM_RUNS_DIR", str(tmp_path / "runs"))
 

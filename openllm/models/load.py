@@ -2,6 +2,7 @@
 
 import fnmatch
 import logging
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from openllm import machine, wording
+from openllm import hosting, machine, wording
 from openllm.config import Settings
 from openllm.data.windows import Encoder
 from openllm.errors import UserError
@@ -159,8 +160,8 @@ def load_adapted(adapter: ModelFiles, settings: Settings, device: torch.device) 
     if settings.quantize != "none":
         raise UserError(f"{settings.base} is an adapter. To quantize, give {base} as --base and this as --adapter.")
     own_tokenizer = adapter.name if "tokenizer_config.json" in adapter.files else None
-    # In a Space, a repo must not be able to point at the server's folders.
-    hub_only = machine.in_space() and adapter.snapshot is not None
+    # Behind a hosted page, a repo must not be able to point at the server's folders.
+    hub_only = hosting.HOSTED in os.environ and adapter.snapshot is not None
     model = load_base(settings.but(base=base, tokenizer=settings.tokenizer or own_tokenizer), device, hub_only)
     adapters.attach(model, adapter).merge_and_unload()
     steps = adapter.lineage().get("steps", model.origin.steps)

@@ -72,7 +72,7 @@ def reopen(run: Run, repo_id: str | None, changes: dict[str, Any]) -> tuple[Sett
     settings = settings.but(**{"trust_remote_code": False} | changes)  # stored settings never grant that
     settings = find_local_data(run, settings, record, from_hub=bool(repo_id))
     if repo_id and os.environ.get(hosting.HOSTED):
-        hosting.confine(settings, [run.uploads])
+        hosting.confine(settings, models=[], data=[run.uploads])
     record.state, record.fruitless_resumes = "unfinished", record.fruitless_resumes + 1
     if settings.push_to and record.resolved:
         settings = rejoin_repo(run, settings, record, is_new=settings.push_to != earlier_repo, changes=changes)

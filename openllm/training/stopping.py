@@ -64,5 +64,9 @@ class Stop:
         self.immediate = allowed
         try:
             yield
+        except Exception as error:
+            if allowed and self.requested:  # a library has turned the stop into an error of its own
+                raise StoppedEarly from error
+            raise
         finally:
             self.immediate = False

@@ -23,6 +23,18 @@ BARE_FIGURES = (*READY, "tokens_per_second", "eta_seconds", "base_eval_loss", "e
 EVALUATED_TOKENS = 100_000
 
 
+def take_in_uploads(run: Run, names: Sequence[str], uploads: Sequence[str]) -> list[str]:
+    """The data's names once uploads are copied into the run; an earlier run's too, as that may be deleted."""
+    kept = []
+    for at, name in enumerate(names):
+        path = Path(name)
+        if name in uploads or (path.match("uploads/*/*") and path.is_relative_to(runs_folder()) and path.is_file()):
+            (folder := run.uploads / str(at)).mkdir(parents=True)
+            name = shutil.copy(path, folder)
+        kept.append(str(name))
+    return kept
+
+
 class Desk:
     def __init__(self, hosted: bool) -> None:
         self.hosted = hosted
@@ -57,8 +69,8 @@ class Desk:
         if settings.trust_remote_code:
             raise UserError("The page never runs a repo's own code. Use --trust-remote-code on the command line.")
         if self.hosted:
-            own = [folder for run in self.runs(caller) for folder in (run.model, run.uploads)]
-            hosting.confine(settings, [*own, *map(Path, uploads)])
+            own = self.runs(caller)
+            hosting.confine(settings, [run.model for run in own], [*(run.uploads for run in own), *map(Path, uploads)])
 
     def start(self, caller: Caller, settings: Settings, uploads: Sequence[str] = ()) -> Run:
         self.admit(caller, settings, uploads)
@@ -70,23 +82,10 @@ class Desk:
             # A run's settings, sent again, make a new run.
             run = Run(settings.output) if settings.output and not Run(settings.output).exists() else Run.new()
             run.check_unused()
-            # An earlier run's uploads are copied too, so that deleting it takes nothing from this one.
-            reused = [
-                name
-                for name in settings.data
-                if Path(name).match(f"{runs_folder()}/*/uploads/*/*") and Path(name).is_file()
-            ]
-            kept = {
-                upload: str(run.uploads / str(at) / Path(upload).name) for at, upload in enumerate([*uploads, *reused])
-            }
-            for upload, place in kept.items():
-                Path(place).parent.mkdir(parents=True)
-                shutil.copyfile(upload, place)
-            settings = settings.but(data=[kept.get(name, name) for name in settings.data])
+            settings = settings.but(data=take_in_uploads(run, settings.data, uploads))
             run.save(settings, Record(starter=caller.name, space=os.environ.get("SPACE_ID")))
-            self.supervisor.launch(
-                run, ["train", "--config", str(run.config_path), "--output", str(run.path)], caller.token, settings
-            )
+            arguments = ["train", "--config", str(run.config_path), "--output", str(run.path)]
+            self.supervisor.launch(run, arguments, caller.token, settings)
         return run
 
     def stop(self, caller: Caller) -> str:

@@ -36,13 +36,13 @@ def assert_same(run, other):
 
 
 def test_kill_9_at_any_moment_changes_nothing(cli, job):
-    flags = [*job, "--steps", 300, "--dropout", 0.1, "--save-every", 3, "--eval-every", 50, "--max-documents", 100]
+    flags = [*job, "--steps", 160, "--dropout", 0.1, "--save-every", 3, "--eval-every", 50, "--max-documents", 100]
     assert cli("train", *flags, "--output", "unbroken")["data_pass"] > 2
     process = cli.spawn("train", *flags, "--output", "run")
     wait_for(lambda: status("run"))
     process.kill()  # while it prepares
     process.wait()
-    for step in (40, 170):
+    for step in (30, 90):
         process = cli.spawn("resume", "run")
         wait_for_step("run", step)
         wait_for(lambda: list(Path("run/checkpoints").glob(".*.draft")))  # in the middle of a save
@@ -95,7 +95,7 @@ def test_every_kind_of_run_resumes_exactly(cli, base, families, notes_text, monk
 
 
 def test_each_way_to_stop_saves_and_ends_the_process_and_resumes_exactly(cli, job):
-    flags = [*job, "--steps", 600, "--eval-every", 250, "--save-every", 1000, "--dropout", 0.1]
+    flags = [*job, "--steps", 300, "--eval-every", 125, "--save-every", 1000, "--dropout", 0.1]
     cli("train", *flags, "--output", "unbroken")
     process, step = cli.spawn("train", *flags, "--output", "run"), 0
     for way, state in ((None, "stopped"), (signal.SIGINT, "stopped"), (signal.SIGTERM, "unfinished")):

@@ -1,6 +1,9 @@
 import json
 import math
+import re
 import shutil
+import sqlite3
+import sys
 from pathlib import Path
 
 import pytest
@@ -237,7 +240,7 @@ def test_plan_and_a_time_budget(cli, job, alice, tmp_path, monkeypatch):
     assert math.ceil(plan["passes"]) == done["data_pass"]
     monkeypatch.setattr("openllm.training.trials.seconds_per_step", lambda *_: 2.0)
     monkeypatch.setattr("openllm.training.trials.seconds_per_evaluation", lambda *_: 0.0)
-    assert cli("train", *job, "--minutes", 0.5)["total_steps"] == 15
+    assert cli("train", *job[:4], "--minutes", 0.5)["total_steps"] == 15
 
 
 def test_replay_reduces_forgetting_on_the_reference_base(cli, reference, tmp_path):
@@ -270,8 +273,6 @@ def test_trackers_get_the_metrics(cli, job):
         step_losses("run")
     )
     assert cli.spawn("train", *job, "--report-to", "trackio", "--output", "tracked", TRACKIO_DIR="trackio").wait() == 0
-    import sqlite3
-
     rows = sqlite3.connect("trackio/openllm.db").execute("select metrics from metrics order by step").fetchall()
     assert [line["loss"] for (row,) in rows if "loss" in (line := json.loads(row))] == step_losses("tracked")
 
@@ -293,3 +294,9 @@ def test_threads_follow_the_containers_share(tmp_path, monkeypatch):
     assert machine.cpu_cores() == 4
     monkeypatch.setenv("CPU_CORES", "2")
     assert machine.cpu_cores() == 2
+
+
+def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(cli, job, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    cli("train", *job)
+    assert re.search(r"100%\|.*\| 12/12, loss \d\.\d+, [\d,]+ tokens/s, 0 s left", cli.err)
