@@ -18,9 +18,8 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-# Three workers on two cores, because many tests wait for another process.
 pytest: .venv/dev-installed browser
-	$(BIN)/pytest -q -n 3 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 browser:
 	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { apt-get update -qq && apt-get install -y -qq chromium; } \
