@@ -186,7 +186,7 @@ def test_when_the_upload_fails_for_good_the_model_stays_and_publish_finishes_the
 
 
 def test_a_wiped_disk_resumes_from_the_hub_alone_to_the_same_bits(cli, alice, tmp_path):
-    flags = (*SHORT, "--steps", 300, "--save-every", 20, "--dropout", 0.1, "--stream-above-mb", 0)
+    flags = (*SHORT, "--steps", 500, "--save-every", 20, "--dropout", 0.1, "--stream-above-mb", 0)
     cli("train", *flags, "--output", "unbroken")
     process = cli.spawn("train", *flags, "--push-to", "alice/model", "--upload-minutes", 0, "--output", "run")
     wait_for(lambda: max(uploaded_steps(alice, "alice/model"), default=0) >= 40)

@@ -22,9 +22,9 @@ def test_both_engines_match_one_process_through_stops_and_other_numbers_of_proce
     flags = [
         *job,
         "--steps",
-        80,
+        150,
         "--eval-every",
-        40,
+        50,
         "--learning-rate",
         1e-3,
         "--eval-data",

@@ -83,7 +83,7 @@ def test_a_first_run_on_the_sample_needs_no_network_and_ends_in_a_model_to_try(s
 def test_start_with_the_defaults_publishes_8k_through_a_refresh_a_stop_and_a_resume(serve, browser, alice):
     url, _ = serve()
     page = open_page(browser, url)
-    set_number(page, "Batch size", 1)
+    set_number(page, "Batch size", 3)
     click(page, "Start")
     step = step_shown(page)
     page.reload()

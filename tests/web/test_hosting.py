@@ -95,7 +95,7 @@ def test_in_a_space_every_route_checks_its_caller(serve, space, hub, notes):
 
 def test_a_restarted_space_goes_on_by_itself_and_then_pauses(serve, space, hub, cli, base):
     hub.add("space", "alice/trainer", base)
-    settings = {"steps": 400, "batch_size": 1, "accumulation": 1, "save_every": 20, "upload_minutes": 0}
+    settings = {"steps": 600, "batch_size": 1, "accumulation": 1, "save_every": 20, "upload_minutes": 0}
     Path("settings.json").write_text(json.dumps(settings))
     cli("train", "--config", "settings.json", "--output", "unbroken")
     url, server = serve(**space, ACCELERATOR="t4-small")
