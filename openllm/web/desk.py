@@ -30,8 +30,8 @@ def take_in_uploads(run: Run, names: Sequence[str], uploads: Sequence[str]) -> l
         path = Path(name)
         if name in uploads or (path.match("uploads/*/*") and path.is_relative_to(runs_folder()) and path.is_file()):
             (folder := run.uploads / str(at)).mkdir(parents=True)
-            name = shutil.copy(path, folder)
-        kept.append(str(name))
+            name = shutil.copy(name, str(folder))
+        kept.append(name)
     return kept
 
 
