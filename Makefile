@@ -25,12 +25,12 @@ browser:
 	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| { echo "Install Chromium, or name its program in CHROMIUM."; exit 1; }
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -r requirements.txt -e .
 	touch $@
 
-.venv/dev-installed: pyproject.toml
+.venv/dev-installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q -r requirements.txt -e '.[dev]'
 	touch $@ .venv/installed

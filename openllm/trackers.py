@@ -1,5 +1,6 @@
 """The metrics, sent to TensorBoard or Trackio as well."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -10,6 +11,11 @@ from openllm.run import Run
 
 def figures(line: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in line.items() if name != "step" and value is not None}
+
+
+def check_installed(kind: str) -> None:
+    if kind != "none":
+        importlib.import_module(kind)
 
 
 @contextmanager

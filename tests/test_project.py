@@ -7,7 +7,6 @@ import re
 import shlex
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 from typing import get_args
 
@@ -95,9 +94,7 @@ def test_the_docs_name_real_files_and_flags():
     assert [path.name for path in ROOT.glob("openllm/**/[a-z]*.py") if not re.search(rf"\b{path.stem}\b", tree)] == []
 
 
-def test_requirements_and_front_matter():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert (ROOT / "requirements.txt").read_text().splitlines() == declared and all("==" in line for line in declared)
+def test_front_matter():
     front_matter = yaml.safe_load((ROOT / "README.md").read_text().split("---\n")[1])
     assert front_matter.items() >= {"sdk": "docker", "app_port": 7860, "license": "gpl-3.0", "hf_oauth": True}.items()
 

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-import pyzstd
 import webencodings
 
 from openllm import wording
@@ -21,11 +20,15 @@ from openllm.run import Run
 
 CHUNK_BYTES = 2**18
 CLUTTER = {".ds_store", "__macosx", ".git", "thumbs.db", "desktop.ini"}
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".zst": pyzstd.open,
-    ".zstd": pyzstd.open,
-}
+
+
+def open_zstd(raw: Any) -> Any:
+    import pyzstd
+
+    return pyzstd.open(raw)
+
+
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": open_zstd, ".zstd": open_zstd}
 
 
 @dataclass(frozen=True)

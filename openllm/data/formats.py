@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import ijson
 import orjson
 
 from openllm.data.columns import CONVERSATION_COLUMNS, NotATableOfTextError, Reading, Row, from_rows, normalise
@@ -30,7 +29,7 @@ def read_file(file: DataFile, reading: Reading, skipped: Counter[str]) -> Iterat
         if "/" not in file.name:
             raise
         skipped["tables and JSON files without a column of text"] += 1
-    except (UserError, MemoryError):
+    except (UserError, MemoryError, ImportError):
         raise
     except Exception as error:  # each format's library has its own ways to say that a file is damaged
         raise UserError(f"{file.name} cannot be read ({first_line(error)}). Save it again, or remove it.") from error
@@ -103,6 +102,8 @@ def json_lines_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
 
 def json_rows(name: str, chunks: Iterator[str], wanted: set[str]) -> Iterator[Row]:
     """A list of rows, an object around one such list, or objects one after another."""
+    import ijson
+
     line, unparsed = 1, 0
     leading = next((chunk for chunk in chunks if chunk.strip()), "")
 

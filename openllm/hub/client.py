@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import httpx2
 import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub.utils import httpx  # httpx2 from huggingface_hub 2 on
 from huggingface_hub.utils import tqdm as hub_tqdm
 from huggingface_hub.utils._http import default_client_factory
 from tqdm import tqdm
@@ -39,20 +39,20 @@ class HubError(UserError):
         return self.status == 404
 
 
-def add_timeout(request: httpx2.Request) -> None:
+def add_timeout(request: httpx.Request) -> None:
     # The library passes timeout=None call by call, which would override a default set on the client.
     given = request.extensions.get("timeout", {})
     phases = ("connect", "read", "write", "pool")
     request.extensions["timeout"] = {phase: given.get(phase) or TIMEOUT_SECONDS for phase in phases}
 
 
-def report_trouble(response: httpx2.Response) -> None:
+def report_trouble(response: httpx.Response) -> None:
     # The library retries some calls by itself, out of sight of `call`.
     if is_passing_status(response.status_code):
         waiting.info(f"Waiting for the Hub, which answered {response.status_code}.")
 
 
-def make_client() -> httpx2.Client:
+def make_client() -> httpx.Client:
     client = default_client_factory()
     client.event_hooks["request"].append(add_timeout)
     client.event_hooks["response"].append(report_trouble)
@@ -87,15 +87,15 @@ def diagnose(error: BaseException, action: str) -> HubError | None:
             return HubError(f"{failed}: that is not a valid name. Use OWNER/NAME, in letters, digits, - _ and .")
         if isinstance(cause, errors.OfflineModeIsEnabled):
             return HubError(f"{failed}: HF_HUB_OFFLINE is set. Unset it, or use a local folder.")
-        if isinstance(cause, errors.HfHubHTTPError | httpx2.HTTPStatusError):
+        if isinstance(cause, errors.HfHubHTTPError | httpx.HTTPStatusError):
             return diagnose_reply(cause, failed)
-        if isinstance(cause, httpx2.TransportError | ConnectionError | TimeoutError):
+        if isinstance(cause, httpx.TransportError | ConnectionError | TimeoutError):
             message = f"{failed}: the Hub cannot be reached ({first_line(cause)}). Check the network and try again."
             return HubError(message, passing=True)
     return None
 
 
-def diagnose_reply(error: errors.HfHubHTTPError | httpx2.HTTPStatusError, failed: str) -> HubError:
+def diagnose_reply(error: errors.HfHubHTTPError | httpx.HTTPStatusError, failed: str) -> HubError:
     status = error.response.status_code
     said = getattr(error, "server_message", None) or error.response.reason_phrase
     if isinstance(error, errors.GatedRepoError):

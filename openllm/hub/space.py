@@ -1,6 +1,6 @@
 """Creating, updating and pausing the Space that hosts the page."""
 
-from importlib import metadata
+import re
 from pathlib import Path
 
 import yaml
@@ -25,16 +25,17 @@ def space_files(sdk: str, gpu: bool) -> dict[str, Path | bytes]:
             files[f"openllm/{name}"] = path
     if sdk == "gradio":
         _, front_matter, body = (top / "README.md").read_text(encoding="utf-8").split("---\n", 2)
+        requirements = (top / "requirements.txt").read_text()
         fields = yaml.safe_load(front_matter)
         del fields["app_port"], files["Dockerfile"]
         fields |= {
             "sdk": sdk,
-            "sdk_version": metadata.version("gradio"),
+            "sdk_version": re.findall(r"^gradio\S*==(\S+)", requirements, re.MULTILINE)[0],
             "python_version": "3.11",
             "app_file": "app.py",
         }
         files["README.md"] = f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---\n{body}".encode()
-        files["requirements.txt"] = (("" if gpu else CPU_TORCH) + (top / "requirements.txt").read_text()).encode()
+        files["requirements.txt"] = (("" if gpu else CPU_TORCH) + requirements).encode()
     return files
 
 

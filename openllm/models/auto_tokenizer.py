@@ -20,6 +20,8 @@ class AutoTokenizer:
             inner: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             if len(inner) <= len(inner.all_special_ids) + 1:
                 raise ValueError("it has no vocabulary files")
+        except ImportError:
+            raise
         except Exception as error:  # transformers has no one type for this
             raise UserError(
                 f"{name} has no usable tokenizer ({first_line(error)}). Name one with --tokenizer."
@@ -50,6 +52,8 @@ class AutoTokenizer:
             whole = self.inner.apply_chat_template(
                 [*conversation, {"role": "assistant", "content": reply}], tokenize=False
             )
+        except ImportError:
+            raise
         except Exception as error:  # a template can raise anything
             raise UserError(
                 f"The chat template refuses a conversation ({first_line(error)}). Correct its turns."

@@ -215,7 +215,7 @@ def load_network(folder: Path, name: str, settings: Settings, device: torch.devi
         network, report = kind.from_pretrained(
             folder, config=config, trust_remote_code=trust, output_loading_info=True, **weight_options(settings, device)
         )
-    except (UserError, MemoryError):
+    except (UserError, MemoryError, ImportError):
         raise
     except Exception as error:  # transformers has no one type for this
         if "trust_remote_code" in str(error):

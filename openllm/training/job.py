@@ -4,7 +4,7 @@ import logging
 import shlex
 from collections.abc import Callable
 
-from openllm import checkpoint, cluster
+from openllm import checkpoint, cluster, trackers
 from openllm.config import Settings
 from openllm.errors import UserError
 from openllm.hub import backup, branch, destination
@@ -29,6 +29,7 @@ def run_job(run: Run | None, open_run: Callable[[], tuple[Settings, Record]], pr
     with cluster.joined():
         with stop.at_once(allowed=cluster.size() == 1):
             settings, record = cluster.from_main(open_run)
+            cluster.from_main(lambda: trackers.check_installed(settings.report_to))
             stored = cluster.from_main(lambda: checkpoint.latest(run) if run else None)
             parts = get_ready(run, settings, record, stored)
         earlier_metrics = (stored.path / checkpoint.METRICS).read_text() if run and stored else ""
