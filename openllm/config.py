@@ -21,6 +21,7 @@ DATA_SETTINGS = ("data", "eval_data", "replay_data", "retain_data")
 MODEL_SETTINGS = ("base", "tokenizer", "adapter")
 READING_SETTINGS = ("data", "split_on", "text_column", "encoding", "max_documents", "dedupe", "stream_above_mb")
 PAIR_SETTINGS = ("prompt_column", "response_column", "chat_template", "row_formats", "format_file")
+MOST_SEQUENCES = 2**16  # in one step of one process
 RUN_LENGTHS = ("steps", "epochs", "minutes")
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -75,12 +76,12 @@ class Settings(BaseModel):
 
     base: str = base_("small", "small, medium, large, OWNER/NAME[@REVISION], a folder, scratch or demo", min_length=1)
     tokenizer: str | None = base_(None, "Another repo or folder to take the tokenizer from")
-    add_tokens: int = base_(0, "Pieces to learn from the data and add to an OpenLLM base's vocabulary", ge=0)
+    add_tokens: int = base_(0, "Pieces to learn from the data and add to an OpenLLM base's vocabulary", ge=0, le=10**6)
     rope_scaling: Literal["none", "linear", "yarn"] = base_("none", "Stretch a base's rotary positions")
     rope_factor: float = base_(2.0, "How many times longer RoPE scaling makes the context", gt=1)
 
     size: Literal["small", "medium", "large"] = scratch("small", "The shape of a new model")
-    vocab_size: int = scratch(32_000, "Tokens of a new tokenizer; fewer if the text supports no more", ge=300)
+    vocab_size: int = scratch(32_000, "Tokens of a new tokenizer; fewer if the text supports no more", ge=300, le=10**6)
     width: int | None = scratch(None, "Embedding width, in place of the size's", ge=1)
     depth: int | None = scratch(None, "Number of layers, in place of the size's", ge=1)
     heads: int | None = scratch(None, "Attention heads, in place of the size's", ge=1)
@@ -188,6 +189,9 @@ class Settings(BaseModel):
             "--add-tokens cannot resize a quantized base. Drop --quantize": self.add_tokens and self.quantize != "none",
             "--parallel fsdp needs --optimizer adamw and no --quantize": self.parallel == "fsdp"
             and (self.quantize != "none" or self.optimizer != "adamw"),
+            f"--batch-size times --accumulation is over the limit of {MOST_SEQUENCES:,}. Lower one": self.batch_size
+            * self.accumulation
+            > MOST_SEQUENCES,
             "--backup-data needs --push-to": self.backup_data and not self.push_to,
             f"--encoding {self.encoding} is unknown. Try utf-8, utf-16, windows-1252 or shift_jis": not self.codec,
         }

@@ -25,14 +25,15 @@ from openllm.results.scores import Score, perplexity
 
 @torch.no_grad()
 def score(model: LanguageModel, test_set: TestSet, length: int, pass_size: int, accuracy: bool = False) -> Score:
-    """Passes hold about `pass_size` sequences of `length` tokens, so they need less memory than training does."""
+    """A pass holds no more tokens than `pass_size` sequences of `length` do, or else one longer window alone."""
     model.eval()
     windows = test_set.windows
-    sequences: list[Sequence] = pack(windows, length)
+    long: list[Sequence] = [[window] for window in windows if window.size > length]
+    packed = pack((window for window in windows if window.size <= length), length)
     place = {id(window): at for at, window in enumerate(windows)}
     mine: dict[int, np.ndarray] = {}
-    for share in cluster.my_share(sequences, pass_size):
-        share = share or sequences[-1:]  # a sharded model needs every process in every pass
+    for share in cluster.my_share(long, 1) + cluster.my_share(packed, pass_size):
+        share = share or [[min(windows, key=lambda it: it.size)]]  # a sharded model needs every process in every pass
         members: list[Window] = [window for sequence in share for window in sequence]
         rows = model(share, accuracy=accuracy).cpu().double().split([window.scored for window in members])
         mine |= {place[id(window)]: row.numpy() for window, row in zip(members, rows, strict=True)}

@@ -26,7 +26,7 @@ class Sampling:
 def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     if sampling.temperature == 0:
         return int(logits.argmax())
-    ranked, tokens = logits.double().cpu().topk(min(sampling.top_k or len(logits), len(logits)))
+    ranked, tokens = logits.cpu().double().topk(min(sampling.top_k or len(logits), len(logits)))
     chances = torch.softmax((ranked - ranked[0]) / sampling.temperature, 0)
     chances[chances.cumsum(0) - chances >= sampling.top_p] = 0
     return int(tokens[torch.multinomial(chances, 1, generator=generator)])

@@ -87,7 +87,30 @@ def gpu_names() -> list[str]:
     return names if visible is None else names[: len([device for device in visible.split(",") if device])]
 
 
+@cache
+def gpu_fault() -> str | None:
+    """Why torch cannot use the GPUs that the driver lists. Another process asks it, which takes some seconds."""
+    if not gpu_names():
+        return None
+    question = "from openllm.models.device import cuda_fault; print(cuda_fault() or '')"
+    package_parent = Path(__file__).parents[1]
+    asked = subprocess.run([sys.executable, "-c", question], capture_output=True, text=True, cwd=package_parent)
+    return asked.stdout.strip() or None
+
+
+def unusable_gpu(fault: str) -> str:
+    return (
+        f"torch cannot use this machine's GPU ({fault}). Update its driver, or install a torch that was built for it."
+    )
+
+
+def usable_gpus() -> list[str]:
+    return [] if gpu_fault() else gpu_names()
+
+
 def describe() -> str:
+    if fault := gpu_fault():
+        return f"CPU, {cpu_cores()} cores. {unusable_gpu(fault)}"
     if gpus := gpu_names():
         return f"{len(gpus)} × {gpus[0]}"
     return (

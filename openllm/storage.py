@@ -64,6 +64,7 @@ def atomic_folder(final: Path) -> Iterator[Path]:
     try:
         yield draft
         for path in filter(Path.is_file, draft.rglob("*")):
+            path.chmod(draft.stat().st_mode & 0o666)  # the umask's mode, where safetensors gives 0600
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         if final.exists():

@@ -35,7 +35,7 @@ def complaint(errors: IO[bytes]) -> str | None:
 def program(settings: Settings | None) -> list[str]:
     """Python's arguments to run a command; with settings that train, on every GPU."""
     spreads = settings is not None and settings.device in ("auto", "cuda") and settings.base != "demo"
-    gpus = len(machine.gpu_names()) if spreads else 1
+    gpus = len(machine.usable_gpus()) if spreads else 1
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"] if gpus > 1 else []
     return [*launcher, "-m", "openllm"]
 

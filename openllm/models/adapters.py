@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from openllm.config import Settings
 from openllm.errors import UserError, first_line
+from openllm.models.device import check_room_to_train
 from openllm.models.interface import LanguageModel
 from openllm.models.locate import ModelFiles
 
@@ -50,11 +51,15 @@ def create(model: LanguageModel, settings: Settings) -> Any:
             raise UserError(
                 f"The base has no module {target!r}. Choose --lora-targets from {', '.join(linear_names(model))}."
             )
+    targets = list(settings.lora_targets) or linear_names(model)
+    layers = [it for name, it in model.network.named_modules() if name.endswith(tuple(targets))]
+    sides = sum(it.in_features + it.out_features for it in layers if isinstance(it, nn.Linear))
+    check_room_to_train(settings.lora_rank * sides, f"A rank of {settings.lora_rank:,}", "Lower --lora-rank.")
     config = peft.LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
-        target_modules=list(settings.lora_targets) or linear_names(model),
+        target_modules=targets,
         use_rslora=settings.rslora,
         use_dora=settings.dora,
     )

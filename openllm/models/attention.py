@@ -31,7 +31,7 @@ def one_by_one(lengths: list[int]) -> Attend:
 
 
 def variable_length(lengths: list[int], device: torch.device) -> Attend:
-    """One FlashAttention call. It needs half precision on an Ampere GPU or later, and has no dropout."""
+    """One FlashAttention call, where `takes_flash`."""
     from torch.nn.attention import varlen
 
     starts, longest = to_device(np.cumsum([0, *lengths], dtype=np.int32), device), max(lengths)
@@ -64,13 +64,24 @@ def masked(rows: list[list[int]], device: torch.device) -> Attend:
     return attend
 
 
-def for_device(rows: list[list[int]], device: torch.device, dropout: float, compiled: bool) -> Attend:
+def takes_flash(device: torch.device, head_size: int, dropout: float) -> bool:
+    return (
+        device.type == "cuda"
+        and torch.is_autocast_enabled("cuda")
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and head_size % 8 == 0
+        and head_size <= 256
+        and not dropout
+    )
+
+
+def for_device(rows: list[list[int]], device: torch.device, head_size: int, dropout: float, compiled: bool) -> Attend:
     """`rows` holds the lengths of each sequence's documents."""
     lengths = [length for row in rows for length in row]
     if device.type == "cpu" and not compiled:
         return one_by_one(lengths)
-    half = device.type == "cuda" and torch.is_autocast_enabled("cuda")
-    if half and not dropout and torch.cuda.get_device_capability(device) >= (8, 0):
+    if takes_flash(device, head_size, dropout):
         return variable_length(lengths, device)
     return masked(rows, device)
 

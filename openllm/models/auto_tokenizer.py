@@ -6,15 +6,21 @@ from typing import Any
 
 from openllm.data.windows import shared_start
 from openllm.errors import UserError, first_line
+from openllm.models import companions
+from openllm.models.companions import TOKENIZER_FILES
+from openllm.models.locate import SMALL_FILES, ModelFiles
+from openllm.storage import read_json
 
 log = logging.getLogger(__name__)
 NEW_EOS = "<|endoftext|>"
 
 
 class AutoTokenizer:
-    def __init__(self, folder: Path, name: str, trust_remote_code: bool) -> None:
+    def __init__(self, holder: ModelFiles, trust_remote_code: bool) -> None:
         import transformers
 
+        code = ["*.py"] if trust_remote_code else []
+        folder, name = holder.fetch(*SMALL_FILES, *TOKENIZER_FILES, *code), holder.name
         transformers.logging.disable_progress_bar()
         try:
             inner: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -26,6 +32,9 @@ class AutoTokenizer:
             raise UserError(
                 f"{name} has no usable tokenizer ({first_line(error)}). Name one with --tokenizer."
             ) from None
+        self.files = holder.contents(*TOKENIZER_FILES, *inner.vocab_files_names.values(), *code)
+        self.model_type = holder.json("config.json").get("model_type")
+        self.is_changed = inner.eos_token is None
         if inner.eos_token is None:
             inner.add_special_tokens({"eos_token": inner.sep_token or inner.bos_token or NEW_EOS})
             log.warning(f"The tokenizer has no EOS token, so documents end with {inner.eos_token}.")
@@ -73,5 +82,23 @@ class AutoTokenizer:
         return sum(len(text[start:end].encode()) for token, (start, end) in spans if token == self.unk)
 
     def save(self, folder: Path, context: int) -> None:
-        self.inner.model_max_length = context
-        self.inner.save_pretrained(folder)
+        path = folder / "tokenizer_config.json"
+        if self.is_changed:
+            self.inner.save_pretrained(folder)
+        else:
+            companions.write_files(folder, self.files)
+        stored = read_json(path) if path.exists() else {}
+        model = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        # Files that name no class get theirs from the model beside them.
+        if self.is_changed or not (stored.get("tokenizer_class") or model.get("model_type", "") == self.model_type):
+            self._write_for_both_versions(path, stored)
+        if context > self.inner.model_max_length and "rope_scaling" in model:
+            companions.amend(path, {"model_max_length": context})
+
+    def _write_for_both_versions(self, path: Path, stored: dict[str, Any]) -> None:
+        """Under the names that transformers 4 and 5 both read."""
+        name = type(self.inner).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
+        changes: dict[str, Any] = {"tokenizer_class": name, "model_input_names": ["input_ids", "attention_mask"]}
+        if isinstance(stored.get("extra_special_tokens"), list):
+            changes["additional_special_tokens"] = stored["extra_special_tokens"]
+        companions.amend(path, changes, ("extra_special_tokens",) if "additional_special_tokens" in changes else ())

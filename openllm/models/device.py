@@ -1,19 +1,44 @@
 """The device and the precision to compute in."""
 
+import logging
 import os
 
 import numpy as np
 import torch
 
-from openllm import machine
-from openllm.errors import UserError
+from openllm import machine, wording
+from openllm.errors import UserError, first_line
 
+log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def cuda_fault() -> str | None:
+    """Why torch cannot use a GPU that is there. A driver may be too old for torch, or a GPU for its kernels."""
+    if not (torch.cuda.is_available() or machine.gpu_names()):
+        return None
+    try:
+        torch.ones(1, device=f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % max(1, torch.cuda.device_count())}").add(
+            1
+        ).item()
+    except (RuntimeError, AssertionError) as error:
+        return first_line(error)
+    return None
 
 
 def choose_device(name: str) -> torch.device:
     """The device, set up for speed."""
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    fault = cuda_fault() if name.startswith(("auto", "cuda")) else None
+    if fault and name != "auto":
+        raise UserError(machine.unusable_gpu(fault))
+    if fault:
+        log.warning(f"{machine.unusable_gpu(fault)} Until then the CPU does the work.")
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # processes cannot exchange an Apple GPU's tensors
+    available = {
+        "cuda": torch.cuda.is_available() and not fault,
+        "mps": is_alone and torch.mps.is_available(),
+        "cpu": True,
+    }
     device = torch.device(next(kind for kind, there in available.items() if there) if name == "auto" else name)
     if device.type == "cuda" and (device.index is None or "LOCAL_RANK" in os.environ):
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
@@ -69,11 +94,25 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else machine.peak_memory_bytes()
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else machine.peak_memory_bytes()
 
 
 def free_memory_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory_bytes()
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":  # which shares the machine's memory, but may not have all of it
+        return min(
+            machine.free_memory_bytes(), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        )
+    return machine.free_memory_bytes()
+
+
+def check_room_to_train(weights: int, what: str, cure: str) -> None:
+    """Before new weights are made, since a machine that runs out of memory may hang or kill without a word."""
+    if (needed := 4 * weights) > (free := machine.free_memory_bytes()):
+        raise UserError(f"{what} needs over {wording.size(needed)} of memory, and {wording.size(free)} is free. {cure}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

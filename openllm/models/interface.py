@@ -12,9 +12,13 @@ from torch.nn import functional
 
 from openllm.data import windows
 from openllm.data.windows import IGNORED, Encoder, Sequence
+from openllm.models import companions
+from openllm.models.companions import Files
 from openllm.models.device import to_device
+from openllm.models.locate import Licence
 from openllm.models.loss import fused_loss, fused_token_scores, token_scores
 
+ACTIVATIONS_PER_LAYER = 20  # numbers that a layer computes, per token and unit of width
 LONGEST_EVALUATED = 8192  # tokens in one window, for bases whose context would not fit in memory
 
 
@@ -22,7 +26,8 @@ class Tokenizer(windows.Tokenizer, Protocol):
     size: int
     has_chat_template: bool
 
-    def save(self, folder: Path, context: int) -> None: ...
+    def save(self, folder: Path, context: int) -> None:
+        """Write it as others load it. Call this after the model's config.json is written."""
 
 
 @dataclass
@@ -32,10 +37,14 @@ class Origin:
     name: str  # an absolute path, a Hub name with its commit, scratch or demo
     family: str  # how `--push-to auto` begins
     steps: int = 0
-    licence: dict[str, str] = field(default_factory=dict)  # as a card's front matter has it
+    licence: Licence = field(default_factory=dict)
     # Whether transformers loads this very model under `name`, so that an adapter alone can stand for the result.
     takes_adapters: bool = False
     added_tokens: int = 0
+    licence_files: Files = field(default_factory=dict)
+    model_files: Files = field(default_factory=dict)  # of a transformers base: its configs, and any code of its own
+    is_ours: bool = False  # a result of this program
+    is_stored_quantized: bool = False
 
 
 class LanguageModel(nn.Module, ABC):
@@ -46,6 +55,7 @@ class LanguageModel(nn.Module, ABC):
         self.packs = True  # whether documents share a sequence without seeing each other
         self.may_skip_weights = False  # in a pass, as a mixture of experts does
         self.in_place = False
+        self.longest_evaluated = min(context, LONGEST_EVALUATED)
 
     @abstractmethod
     def states(self, sequences: list[Sequence]) -> Tensor:
@@ -68,11 +78,28 @@ class LanguageModel(nn.Module, ABC):
     def recompute_activations(self) -> None: ...
 
     @abstractmethod
-    def save(self, folder: Path, steps: int) -> None:
+    def save_weights(self, folder: Path, steps: int) -> None: ...
+
+    @abstractmethod
+    def config_changes(self, steps: int) -> dict[str, Any]:
+        """How this model's config.json differs from its base's."""
+
+    def save(self, folder: Path, steps: int, with_weights: bool = True) -> None:
         """Write the model and its tokenizer as others load them."""
+        if with_weights:
+            self.save_weights(folder, steps)
+        companions.write_files(folder, self.origin.model_files)
+        companions.amend_config(folder, self.config_changes(steps))
+        companions.amend_generation_config(folder, [self.tokenizer.eos], self.origin.is_ours)
+        self.tokenizer.save(folder, self.context)
 
     def fuses(self) -> bool:
         return isinstance(self.head(), nn.Linear) and self.head().weight.is_floating_point()
+
+    def scoring_bytes(self, length: int) -> int:
+        """About how much memory it takes to score one window: a layer's activations, and any whole logits."""
+        vocabulary, width = self.embedding().weight.shape
+        return 4 * length * (ACTIVATIONS_PER_LAYER * width + (0 if self.fuses() else 3 * vocabulary))
 
     def place(self, device: torch.device) -> Self:
         is_quantized = getattr(self.network, "is_quantized", False)  # and so was loaded straight onto the device
@@ -92,7 +119,7 @@ class LanguageModel(nn.Module, ABC):
         return Encoder(self.tokenizer, length, chat, self.decoder_start)
 
     def test_encoder(self, chat: bool = False) -> Encoder:
-        return self.encoder(min(self.context, LONGEST_EVALUATED), chat)
+        return self.encoder(self.longest_evaluated, chat)
 
     def forward(self, sequences: list[Sequence], scale: float | None = None, accuracy: bool = False) -> Tensor:
         """`scale` times the summed loss; with no scale, each scored token's loss and whether it ranked first."""

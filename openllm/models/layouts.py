@@ -13,7 +13,6 @@ from torch import Tensor
 from openllm.errors import UserError, first_line
 from openllm.models.gpt import ACTIVATIONS, GPTConfig, GPTModel
 from openllm.models.interface import Tokenizer
-from openllm.storage import write_json
 
 OPENLLM_WEIGHTS = ("best_model.pt", "model.pt", "pytorch_model.bin")  # in the order of OpenLLM's own scripts
 OPENLLM_TOKENIZERS = ("tokenizer.model", "tokenizer/tokenizer.model")
@@ -104,39 +103,47 @@ def read_gpt2(path: Path, config: dict[str, Any], dropout: float) -> GPTModel:
     return build(shape, swap_convention(state), path)
 
 
-def write_gpt2(folder: Path, model: GPTModel, tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+def write_gpt2_weights(folder: Path, model: GPTModel) -> None:
     state = swap_convention({name: it.cpu() for name, it in model.state_dict().items() if name != "lm_head.weight"})
     for name, module in model.transformer.named_modules(prefix="transformer"):
         if isinstance(module, torch.nn.Linear | torch.nn.LayerNorm):  # GPT-2 always has biases
             state.setdefault(f"{name}.bias", torch.zeros(len(module.weight)))
     safetensors.torch.save_file(state, folder / "model.safetensors", {"format": "pt"})
-    ids = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
-    kept = {name: value for name, value in config.items() if name != "torch_dtype"}
-    write_json(folder / "config.json", kept | ids | {"vocab_size": model.config.vocab_size, "dtype": "float32"})
-    # pipeline() would otherwise ask for 256 new tokens, which overruns a short context.
-    generation = {
-        "pad_token_id": config.get("pad_token_id", tokenizer.eos),
-        "max_new_tokens": min(64, model.config.block_size // 4),
-    }
-    write_json(folder / "generation_config.json", ids | generation)
 
 
-def write_openllm(folder: Path, model: GPTModel, tokenizer: Tokenizer, steps: int) -> None:
+def write_openllm_weights(folder: Path, model: GPTModel, steps: int) -> None:
     config = model.config
-    shape = {name: value for name, value in dataclasses.asdict(config).items() if name in OPENLLM_FIELDS}
-    as_gpt2 = {
+    state = {name: it.cpu() for name, it in model.state_dict().items()}
+    state["lm_head.weight"] = state["transformer.wte.weight"]
+    mask = torch.ones(1, 1, config.block_size, config.block_size).tril()
+    state |= {f"transformer.h.{layer}.attn.bias": mask for layer in range(config.n_layer)}
+    torch.save({"model_state_dict": state, "config": openllm_shape(config), "step": steps}, folder / "best_model.pt")
+
+
+def openllm_shape(config: GPTConfig) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(config).items() if name in OPENLLM_FIELDS}
+
+
+def openllm_config(config: GPTConfig, tokenizer: Tokenizer, steps: int) -> dict[str, Any]:
+    """One config.json that both OpenLLM's scripts and transformers read."""
+    return {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
         "activation_function": config.activation,
         "n_positions": config.block_size,
         "tie_word_embeddings": True,
-        "pad_token_id": 0,
         **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), config.dropout),
+        **special_ids(tokenizer),
+        **openllm_shape(config),
+        "training_steps": steps,
+        "model_size": config.model_name.removeprefix("gpt-"),
     }
-    extra = {"training_steps": steps, "model_size": config.model_name.removeprefix("gpt-")}
-    write_gpt2(folder, model, tokenizer, as_gpt2 | shape | extra)
-    state = {name: it.cpu() for name, it in model.state_dict().items()}
-    state["lm_head.weight"] = state["transformer.wte.weight"]
-    mask = torch.ones(1, 1, config.block_size, config.block_size).tril()
-    state |= {f"transformer.h.{layer}.attn.bias": mask for layer in range(config.n_layer)}
-    torch.save({"model_state_dict": state, "config": shape, "step": steps}, folder / "best_model.pt")
+
+
+def special_ids(tokenizer: Tokenizer) -> dict[str, int]:
+    return {"pad_token_id": 0, "bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
+
+
+def generation_config(tokenizer: Tokenizer, context: int) -> dict[str, int]:
+    # Without a max_length, pipeline() asks for 256 new tokens, which overruns a short context.
+    return special_ids(tokenizer) | {"max_length": context}

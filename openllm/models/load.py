@@ -16,15 +16,17 @@ from openllm.data.windows import Encoder
 from openllm.errors import UserError
 from openllm.models import layouts
 from openllm.models.auto_tokenizer import AutoTokenizer
+from openllm.models.companions import MODEL_FILES
+from openllm.models.device import check_room_to_train
 from openllm.models.gpt import SHAPES, GPTConfig, GPTModel
 from openllm.models.interface import LanguageModel, Origin, Tokenizer
-from openllm.models.locate import SMALL_FILES, ModelFiles, locate
+from openllm.models.locate import SMALL_FILES, Licence, ModelFiles, locate
 from openllm.models.native import NativeModel
 from openllm.models.pieces import PieceTokenizer
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
-OPENLLM_LICENCE = {"license": "gpl-3.0"}
+OPENLLM_LICENCE: Licence = {"license": "gpl-3.0"}
 
 
 def new_model(settings: Settings, tokenizer: PieceTokenizer) -> NativeModel:
@@ -37,6 +39,9 @@ def new_model(settings: Settings, tokenizer: PieceTokenizer) -> NativeModel:
     shape: dict[str, Any] = SHAPES[settings.size] | {name: value for name, value in given.items() if value}
     if shape["n_embd"] % shape["n_head"]:
         raise UserError(f"A width of {shape['n_embd']} does not divide among {shape['n_head']} heads. Change --heads.")
+    width = shape["n_embd"]
+    count = width * (12 * shape["n_layer"] * width + tokenizer.size + shape["block_size"])
+    check_room_to_train(count, "This shape", "Lower --width, --depth or --context.")
     size = settings.size if shape == SHAPES[settings.size] else "custom"
     torch.manual_seed(settings.seed)
     network = GPTModel(GPTConfig(tokenizer.size, **shape, dropout=settings.dropout, model_name=f"gpt-{size}"))
@@ -82,7 +87,8 @@ def load_openllm(found: ModelFiles, config: dict[str, Any], settings: Settings) 
     family = "openllm-" + network.config.model_name.removeprefix("gpt-")
     licence = found.licence() or ({} if ours else OPENLLM_LICENCE)
     takes_adapters = config.get("model_type") == "gpt2" and network.config.bias and found.name != "demo"
-    return NativeModel(network, tokenizer, Origin(found.name, family, steps, licence, takes_adapters))
+    origin = Origin(found.name, family, steps, licence, takes_adapters, licence_files=found.licence_files())
+    return NativeModel(network, tokenizer, origin)
 
 
 def load_tokenizer(found: ModelFiles, settings: Settings) -> Tokenizer:
@@ -91,9 +97,7 @@ def load_tokenizer(found: ModelFiles, settings: Settings) -> Tokenizer:
         if (path := holder.first(*layouts.OPENLLM_TOKENIZERS)) is None:
             raise UserError(f"{holder.name} has no tokenizer.model. Name a folder or repo that has with --tokenizer.")
         return PieceTokenizer.read(path)
-    holder = locate(settings.tokenizer) if settings.tokenizer else found
-    folder = holder.fetch(*SMALL_FILES, *["*.py"] * settings.trust_remote_code)
-    return AutoTokenizer(folder, holder.name, settings.trust_remote_code)
+    return AutoTokenizer(locate(settings.tokenizer) if settings.tokenizer else found, settings.trust_remote_code)
 
 
 def load_encoder(settings: Settings) -> Encoder:
@@ -113,11 +117,19 @@ def check_chat_template(tokenizer: Tokenizer, settings: Settings) -> None:
 
 
 def load_other(found: ModelFiles, config: dict[str, Any], settings: Settings, device: torch.device) -> LanguageModel:
-    if "auto_map" in config and settings.trust_remote_code:
-        found.fetch("*.py")
+    code = ["*.py"] if "auto_map" in config and settings.trust_remote_code else []
     ours, tokenizer = found.lineage(), load_tokenizer(found, settings)
-    plain = settings.rope_scaling == "none"
-    origin = Origin(found.name, ours.get("family", found.short_name), ours.get("steps", 0), found.licence(), plain)
+    origin = Origin(
+        name=found.name,
+        family=ours.get("family", found.short_name),
+        steps=ours.get("steps", 0),
+        licence=found.licence(),
+        takes_adapters=settings.rope_scaling == "none",
+        licence_files=found.licence_files(),
+        model_files=found.contents(*MODEL_FILES, *code),
+        is_ours=bool(ours),
+        is_stored_quantized=bool(config.get("quantization_config")),
+    )
     safe = any(name.endswith(".safetensors") and "/" not in name for name in found.files)
     weights = "model*.safetensors" if safe else "pytorch_model*.bin"
     size, free = sum(map(found.files.__getitem__, fnmatch.filter(found.files, weights))), machine.free_memory_bytes()
@@ -130,7 +142,7 @@ def load_other(found: ModelFiles, config: dict[str, Any], settings: Settings, de
     fits = tokenizer.size <= config.get("vocab_size", 50257)
     if layouts.is_plain_gpt2(found.files, config) and fits and settings.quantize == "none":
         network = layouts.read_gpt2(folder / "model.safetensors", config, settings.dropout)
-        return NativeModel(network, tokenizer, origin, config)
+        return NativeModel(network, tokenizer, origin)
     return load_pretrained(folder, tokenizer, origin, settings, device)
 
 

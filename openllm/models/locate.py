@@ -1,6 +1,7 @@
 """From a model's name to a folder that holds the files we need, and no others."""
 
 import fnmatch
+import glob
 import os
 import re
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from openllm.config import SIZES, repo_of_size
 from openllm.errors import UserError
 from openllm.hub.client import HubError
 from openllm.hub.download import MODEL_NAME, Snapshot, pin
+from openllm.models.companions import LICENCE_FILES
 from openllm.storage import read_json, read_versioned
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "README.md")
 LINEAGE_FILE = "openllm.json"
+Licence = dict[str, str | list[str]]  # as a card's front matter has it
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,22 @@ class ModelFiles:
     folder: Path | None = None
     snapshot: Snapshot | None = None
 
-    def fetch(self, *patterns: str) -> Path:
-        """The folder, once it holds the files that match. Only a pattern with a slash looks into subfolders."""
-        names = [
-            name for name in self.files for it in patterns if fnmatch.fnmatch(name, it) and ("/" in name) == ("/" in it)
+    def matching(self, *patterns: str) -> list[str]:
+        """Only a pattern with a slash looks into subfolders."""
+        return [
+            name
+            for name in self.files
+            if any(fnmatch.fnmatch(name, it) and ("/" in name) == ("/" in it) for it in patterns)
         ]
-        return self.snapshot.download(names) if self.snapshot else Path(str(self.folder))
+
+    def fetch(self, *patterns: str) -> Path:
+        """The folder, once it holds the files that match."""
+        return self.snapshot.download(self.matching(*patterns)) if self.snapshot else Path(str(self.folder))
+
+    def contents(self, *patterns: str) -> dict[str, bytes]:
+        """Read now, since the base may be gone when the result is written."""
+        folder = self.fetch(*patterns)
+        return {name: (folder / name).read_bytes() for name in self.matching(*patterns)}
 
     def first(self, *names: str) -> Path | None:
         return next((self.fetch(name) / name for name in names if name in self.files), None)
@@ -45,12 +58,19 @@ class ModelFiles:
         """What our own exports record of their descent."""
         return read_versioned(path) if (path := self.first(LINEAGE_FILE)) else {}
 
-    def licence(self) -> dict[str, str]:
+    def licence(self) -> Licence:
         try:
             front_matter = (metadata_load(path) if (path := self.first("README.md")) else None) or {}
         except (yaml.YAMLError, ValueError):
             front_matter = {"license": "unknown"}
-        return {key: value for key, value in front_matter.items() if key in ("license", "license_name", "license_link")}
+        stated = {key: front_matter.get(key) for key in ("license", "license_name", "license_link")}
+        lists = {key: list(map(str, it)) if isinstance(it, list) else [str(it)] for key, it in stated.items() if it}
+        return {key: values[0] if len(values) == 1 else values for key, values in lists.items()}
+
+    def licence_files(self) -> dict[str, bytes]:
+        link = str(self.licence().get("license_link", "")).removeprefix("./")
+        is_text = Path(link).suffix in ("", ".txt", ".md", ".rst", ".pdf") and link != "README.md"
+        return self.contents(*LICENCE_FILES, *([glob.escape(link)] if is_text else []))
 
     @property
     def short_name(self) -> str:
@@ -67,7 +87,7 @@ def locate(name: str, hub_only: bool = False) -> ModelFiles:
     if os.path.isdir(folder) and name not in SIZES and not hub_only:
         if (folder / "run.json").exists() and not (folder := folder / "model").is_dir():
             raise UserError(f"The run in {name} has no model yet. Resume it, or choose another base.")
-        paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("tokenizer/*")))
+        paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("*/*")))
         files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
         return ModelFiles("demo" if name == "demo" else str(folder), files, folder)
     hub_name = MODEL_NAME.fullmatch(repo_of_size(name) if name in SIZES else name)

@@ -34,7 +34,7 @@ def turn_into_gradient(logits: Tensor, targets: Tensor, scale: float) -> tuple[T
     wanted = torch.arange(len(targets), device=targets.device), targets
     is_fp16 = logits.dtype == torch.float16  # which holds small probabilities only once they are scaled
     chances = logits.float() if is_fp16 else logits
-    torch.softmax(chances, 1, out=chances)
+    chances = torch.softmax(chances, 1, out=chances) if not chances.is_mps else chances.copy_(chances.softmax(1))
     loss = -chances[wanted].float().clamp_min(torch.finfo(torch.float32).tiny).log().sum()  # at most 87 a token
     if chances.dtype == torch.float32:
         chances[wanted] -= 1
@@ -70,15 +70,16 @@ class FusedLoss(torch.autograd.Function):
         grad_hidden, total = torch.empty_like(hidden), hidden.new_zeros((), dtype=torch.float32)
         dtype = compute_dtype(weight)
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
-        for rows, logits in logits_in_chunks(inputs, matrix, None if bias is None else bias.to(dtype)):
-            loss, factor = turn_into_gradient(logits, targets[rows], scale)
-            total += loss
-            grad_hidden[rows] = matmul(logits, matrix).float() * factor
-            if grad_weight is not None:
-                add_weight_gradient(grad_weight, logits, inputs[rows], factor)
-            if grad_bias is not None:
-                grad_bias.add_(logits.sum(0), alpha=factor)
-            del logits  # so that the next chunk can have its memory
+        with torch.autocast(weight.device.type, enabled=False):  # each device's autocast has other rules
+            for rows, logits in logits_in_chunks(inputs, matrix, None if bias is None else bias.to(dtype)):
+                loss, factor = turn_into_gradient(logits, targets[rows], scale)
+                total += loss
+                grad_hidden[rows] = matmul(logits, matrix).float() * factor
+                if grad_weight is not None:
+                    add_weight_gradient(grad_weight, logits, inputs[rows], factor)
+                if grad_bias is not None:
+                    grad_bias.add_(logits.sum(0), alpha=factor)
+                del logits  # so that the next chunk can have its memory
         ctx.gradients = grad_hidden, None if in_place else grad_weight, grad_bias
         return total * scale
 

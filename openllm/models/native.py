@@ -12,16 +12,15 @@ from openllm.models import attention, layouts
 from openllm.models.device import to_device
 from openllm.models.gpt import GPTModel
 from openllm.models.interface import LanguageModel, Origin, Tokenizer
+from openllm.storage import write_json
 
 
 class NativeModel(LanguageModel):
     network: GPTModel
 
-    def __init__(
-        self, network: GPTModel, tokenizer: Tokenizer, origin: Origin, gpt2_config: dict | None = None
-    ) -> None:
+    def __init__(self, network: GPTModel, tokenizer: Tokenizer, origin: Origin) -> None:
         super().__init__(network, tokenizer, origin, network.config.block_size)
-        self.gpt2_config = gpt2_config  # of a GPT-2 base; an OpenLLM base has none
+        self.is_openllm = "config.json" not in origin.model_files  # else it is GPT-2
         self.compiled = False
 
     def states(self, sequences: list[Sequence]) -> Tensor:
@@ -30,7 +29,8 @@ class NativeModel(LanguageModel):
         ids = to_device(np.concatenate(inputs), device)
         positions = to_device(np.concatenate([np.arange(len(document)) for document in inputs]), device)
         rows = [[len(window.inputs) for window in sequence] for sequence in sequences]
-        attend = attention.for_device(rows, device, config.dropout if self.training else 0, self.compiled)
+        dropout = config.dropout if self.training else 0
+        attend = attention.for_device(rows, device, config.n_embd // config.n_head, dropout, self.compiled)
         hidden = self.network.transformer(ids, positions, [attend] * config.n_layer)
         return hidden if self.fuses() else self.head()(hidden)
 
@@ -62,9 +62,18 @@ class NativeModel(LanguageModel):
         self.embedding().weight = self.head().weight = weight
         self.network.config.vocab_size = self.embedding().num_embeddings = self.head().out_features = len(weight)
 
-    def save(self, folder: Path, steps: int) -> None:
-        self.tokenizer.save(folder, self.context)
-        if self.gpt2_config is None:
-            layouts.write_openllm(folder, self.network, self.tokenizer, steps)
-        else:
-            layouts.write_gpt2(folder, self.network, self.tokenizer, self.gpt2_config)
+    def save_weights(self, folder: Path, steps: int) -> None:
+        layouts.write_gpt2_weights(folder, self.network)
+        if self.is_openllm:
+            layouts.write_openllm_weights(folder, self.network, steps)
+
+    def config_changes(self, steps: int) -> dict[str, Any]:
+        changes = {"vocab_size": self.network.config.vocab_size, "dtype": "float32"}
+        if self.is_openllm:
+            return layouts.openllm_config(self.network.config, self.tokenizer, steps) | changes
+        return changes
+
+    def save(self, folder: Path, steps: int, with_weights: bool = True) -> None:
+        if self.is_openllm:
+            write_json(folder / "generation_config.json", layouts.generation_config(self.tokenizer, self.context))
+        super().save(folder, steps, with_weights)

@@ -69,6 +69,7 @@ class PieceTokenizer:
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
             "model_max_length": context,
+            "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 would add token_type_ids
         }
         write_json(folder / "tokenizer_config.json", options | special)
 

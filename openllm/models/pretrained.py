@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from openllm.config import Settings
 from openllm.data.windows import Sequence, Window
 from openllm.errors import UserError, first_line
+from openllm.models import companions
 from openllm.models.device import choose_dtype, to_device
 from openllm.models.interface import LanguageModel, Origin, Tokenizer
 
@@ -72,6 +73,11 @@ class PretrainedModel(LanguageModel):
 
     def fuses(self) -> bool:
         return self.plain_head and super().fuses()
+
+    def scoring_bytes(self, length: int) -> int:
+        config = self.network.config.get_text_config()
+        squares = 2 * getattr(config, "num_attention_heads", 1) if config._attn_implementation == "eager" else 1
+        return super().scoring_bytes(length) + 4 * squares * length**2  # the mask, or each head's scores
 
     def states(self, sequences: list[Sequence]) -> Tensor:
         if self.packs:
@@ -154,11 +160,31 @@ class PretrainedModel(LanguageModel):
             raise UserError(f"{self.origin.name} cannot recompute activations. Drop --gradient-checkpointing.")
         self.network.activation_checkpointing_enable()
 
-    def save(self, folder: Path, steps: int) -> None:
-        self.tokenizer.save(folder, self.context)
-        if self.network.generation_config.eos_token_id is None:
-            self.network.generation_config.eos_token_id = self.tokenizer.eos
-        self.network.save_pretrained(folder)
+    def save_weights(self, folder: Path, steps: int) -> None:
+        # The base's own generation config is published, which transformers may load but refuse to save.
+        own, self.network.generation_config = self.network.generation_config, transformers.GenerationConfig()
+        try:
+            self.network.save_pretrained(folder)
+        finally:
+            self.network.generation_config = own
+        (folder / "generation_config.json").unlink(missing_ok=True)
+
+    def config_changes(self, steps: int) -> dict[str, Any]:
+        now = self.network.config.to_dict()
+        changes = companions.differences(self.network.config_of_base, now)
+        return without_training_options(changes) | {"dtype": str(self.network.dtype).removeprefix("torch.")}
+
+
+def without_training_options(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_training_options(value) if name.endswith("_config") and isinstance(value, dict) else value
+        for name, value in config.items()
+        if not (is_dropout(name, value) or name.startswith("_") or name == "use_cache")
+    }
+
+
+def is_dropout(name: str, value: Any) -> bool:
+    return isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop")))
 
 
 def of_like_size(windows: list[Window]) -> list[list[int]]:
@@ -173,7 +199,7 @@ def of_like_size(windows: list[Window]) -> list[list[int]]:
 
 def set_dropout(config: Any, dropout: float) -> None:
     for name, value in config.to_dict().items():
-        if isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop"))):
+        if is_dropout(name, value):
             setattr(config, name, 0.0 if name.endswith("layerdrop") else dropout)
 
 
@@ -192,28 +218,33 @@ def weight_options(settings: Settings, device: torch.device) -> dict[str, Any]:
     compute = choose_dtype(settings.precision, device)
     frozen_on_gpu = device.type == "cuda" and settings.method == "lora" and not settings.lora_embeddings
     dtype = compute if frozen_on_gpu and compute == torch.bfloat16 else torch.float32
+    # On a GPU, transformers would fetch kernels from the Hub and run them, and fail a step whenever the Hub does.
+    options = {"dtype": dtype, "use_kernels": False}
     if settings.quantize == "none":
-        return {"dtype": dtype}
+        return options
     bits: dict[str, Any] = {f"load_in_{settings.quantize}": True}
     config = transformers.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    return {"dtype": dtype, "quantization_config": config, "device_map": {"": device}}
+    return options | {"quantization_config": config, "device_map": {"": device}}
 
 
 def load_network(folder: Path, name: str, settings: Settings, device: torch.device) -> Any:
-    trust = settings.trust_remote_code
+    trust, options = settings.trust_remote_code, weight_options(settings, device)
     transformers.logging.disable_progress_bar()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        config_of_base = config.to_dict()
         set_dropout(config.get_text_config(), settings.dropout)
         set_dropout(config, settings.dropout)
         if settings.rope_scaling != "none":
             scale_rope(config, settings, name)
+        if "bnb_4bit_compute_dtype" in (stored := getattr(config, "quantization_config", None) or {}):
+            stored["bnb_4bit_compute_dtype"] = options["dtype"]
         kind: Any = (
             transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
         )
         network, report = kind.from_pretrained(
-            folder, config=config, trust_remote_code=trust, output_loading_info=True, **weight_options(settings, device)
+            folder, config=config, trust_remote_code=trust, output_loading_info=True, **options
         )
     except (UserError, MemoryError, ImportError):
         raise
@@ -229,6 +260,7 @@ def load_network(folder: Path, name: str, settings: Settings, device: torch.devi
         raise UserError(
             f"{name} lacks the weights {', '.join(missing[:3])}, which would be random. Choose another base."
         )
+    network.config_of_base = config_of_base
     for module in network.modules():
         # At its first evaluation on such a CPU, a 4-bit layer would repack itself for a kernel with no backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -98,7 +98,8 @@ def introduction(result: Result, settings: Settings) -> Iterator[str]:
     yield f"These are the weights of step {result.step} of {settings.steps}, which had the lowest held-out loss."
     if result.base_steps:
         yield f"With the base's {result.base_steps}, they have had {result.base_steps + result.step} steps."
-    yield f"Licence, from the base: {plain(result.licence.get('license', 'none stated'))}."
+    licence = result.licence.get("license", "none stated")
+    yield f"Licence, from the base: {plain(licence if isinstance(licence, str) else ', '.join(licence))}."
 
 
 def render(result: Result, settings: Settings) -> str:

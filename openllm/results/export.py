@@ -1,5 +1,7 @@
 """The model as others load it."""
 
+import importlib.util
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +9,16 @@ import safetensors.torch
 import torch
 
 from openllm.config import Settings
-from openllm.errors import UserError
+from openllm.errors import UserError, first_line
+from openllm.models import companions
+from openllm.models.device import check_room_to_train
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.models.locate import LINEAGE_FILE, locate
 from openllm.models.methods import trained_weights
 from openllm.storage import atomic_folder, write_versioned
+
+LARGEST_REHEARSED = 2 * 10**8  # weights
 
 
 def stays_adapter(model: LanguageModel, settings: Settings) -> bool:
@@ -26,8 +32,44 @@ def load_trained(model: LanguageModel, path: Path) -> None:
             weight.copy_(stored.get_tensor(name))
 
 
+def check_storable(model: LanguageModel, stays_adapter: bool) -> None:
+    if model.origin.is_stored_quantized and not (stays_adapter and model.network.hf_quantizer.is_trainable):
+        raise UserError(
+            f"The weights of {model.origin.name} are stored quantized, so they can be neither trained nor merged into. "
+            "Give the base that they were made from, or use --method lora without --merge on a bitsandbytes base."
+        )
+
+
+def rehearse(model: LanguageModel, settings: Settings) -> None:
+    """Export the base, so that whatever would fail after the last step fails before the first."""
+    is_adapter = stays_adapter(model, settings)
+    check_storable(model, is_adapter)
+    size = sum(weight.numel() for weight in model.parameters())
+    if needs_reloading(model) and not is_adapter:
+        check_room_to_train(size, "Merging the adapter in full precision", "Drop --merge, to keep the adapter apart.")
+    # Our own way of writing weights cannot fail, and a large model's are written as a small one's are.
+    tries_weights = (
+        hasattr(model.network, "save_pretrained") and size < LARGEST_REHEARSED and not needs_reloading(model)
+    )
+    with tempfile.TemporaryDirectory() as draft:
+        try:
+            model.save(Path(draft), steps=0, with_weights=tries_weights)
+        except (ValueError, TypeError, RuntimeError, NotImplementedError) as error:
+            raise UserError(
+                f"{model.origin.name} loads, but cannot be saved again ({first_line(error)}). Choose another base."
+            ) from error
+    if not importlib.util.find_spec("matplotlib"):  # for the card; importing it takes a second
+        raise ModuleNotFoundError(name="matplotlib")
+
+
+def needs_reloading(model: LanguageModel) -> bool:
+    """Whether the base is held in fewer bits than a merged adapter needs to survive."""
+    return any(weight.dtype != torch.float32 for weight in model.parameters())
+
+
 def write_model(folder: Path, model: LanguageModel, adapter: Any, steps: int) -> None:
     """With `adapter`, that alone; else the whole model."""
+    companions.write_files(folder, model.origin.licence_files)
     if adapter:
         from openllm.models import adapters
 
@@ -46,6 +88,7 @@ def merge(settings: Settings, adapter_names: list[str], output: Path) -> None:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} is not an empty folder, and would be replaced. Choose another --output.")
     model = load_base(settings)
+    check_storable(model, stays_adapter=False)
     steps = model.origin.steps
     for adapter in map(locate, adapter_names):
         adapters.attach(model, adapter).merge_and_unload()

@@ -21,13 +21,14 @@ class Result(BaseModel):
     is_final: bool  # false if the run was stopped
     base_steps: int
     family: str
-    licence: dict[str, str]
+    licence: dict[str, str | list[str]]
     layout: Literal["openllm", "transformers", "adapter"]
     text_to_text: bool
     added_tokens: int
     verdict: Verdict
     samples: list[Sample]
     warnings: list[str]
+    runs_own_code: bool = False
 
     @classmethod
     def of(cls, run: Run) -> "Result | None":
@@ -42,11 +43,13 @@ class Result(BaseModel):
         library, loader = (
             ("peft", f"AutoPeftModelFor{task}") if self.layout == "adapter" else ("transformers", f"AutoModelFor{task}")
         )
+        trust = ", trust_remote_code=True" if self.runs_own_code else ""
         return (
             f"from {library} import {loader}\n"
             "from transformers import AutoTokenizer\n\n"
             f"name = {location!r}\n"
-            f"model, tokenizer = {loader}.from_pretrained(name), AutoTokenizer.from_pretrained(name)\n"
+            f'model = {loader}.from_pretrained(name, dtype="float32"{trust})\n'
+            f"tokenizer = AutoTokenizer.from_pretrained(name{trust})\n"
             'output = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=30)\n'
             "print(tokenizer.decode(output[0], skip_special_tokens=True))\n"
         )

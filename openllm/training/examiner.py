@@ -44,7 +44,7 @@ class Examiner:
         """Note what cannot be had after training. `untouched` is the base before its vocabulary was extended."""
         self.scorecard.base_samples = cluster.from_main(lambda: samples(model))
         if untouched:
-            sets = {name: it.encoded_by(untouched.test_encoder()) for name, it in self.sets.items()}
+            sets = {name: it.encoded_by(untouched.encoder(model.longest_evaluated)) for name, it in self.sets.items()}
             self.scorecard.original = replace(self, sets=sets).evaluate(untouched, 0)
 
     def evaluate(self, model: LanguageModel, step: int) -> Evaluation:

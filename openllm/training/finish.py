@@ -17,11 +17,11 @@ from openllm.training.prepare import Parts, assemble
 
 
 def model_to_export(parts: Parts) -> tuple[LanguageModel, Any]:
-    """The model in memory, unless it is sharded, or quantized and about to be merged."""
+    """The model in memory, unless it is sharded, or held in fewer bits and about to be merged."""
     settings, model = parts.settings, parts.learner.model
-    if not parts.learner.sharded and (settings.quantize == "none" or export.stays_adapter(model, settings)):
+    if not parts.learner.sharded and (export.stays_adapter(model, settings) or not export.needs_reloading(model)):
         return model, parts.adapter
-    whole = settings.but(quantize="none")
+    whole = settings.but(quantize="none", precision="fp32")
     return assemble(None if settings.is_new else load_base(whole), whole, parts.learned_tokenizer)
 
 
@@ -59,6 +59,7 @@ def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str], 
             for prompt, text in zip(SAMPLE_PROMPTS, samples(model), strict=True)
         ],
         warnings=warnings,
+        runs_own_code=any(name.endswith(".py") for name in model.origin.model_files),
     )
     with atomic_folder(run.model) as draft:
         export.write_model(draft, model, adapter, result.base_steps + result.step)

@@ -50,13 +50,22 @@ class Learner:
     def step(self, step: Step, learning_rate: float) -> dict[str, Any]:
         """One update. Returns its line for metrics.jsonl, in which a skipped step has no loss."""
         started = time.perf_counter()
-        loss = self._gradients_that_fit(step)
-        norm = self._update(learning_rate, loss)
-        self.optimizer.zero_grad()
-        loss_value, norm_value = torch.stack([loss, norm]).tolist()  # the one place where the host waits for the device
+        while True:
+            loss = self._gradients_that_fit(step)
+            norm = self._update(learning_rate, loss)
+            self.optimizer.zero_grad()
+            loss_value, norm_value = torch.stack([loss, norm]).tolist()  # the one place where the host waits
+            if math.isfinite(norm_value) or not math.isfinite(loss_value) or self.loss_scale <= 1:
+                break
+            self.loss_scale /= 2
+            log.info(
+                f"Step {self.steps_done + 1} overflowed fp16, so it is redone at a loss scale of {self.loss_scale:g}."
+            )
         is_good = math.isfinite(loss_value + norm_value)
         self.steps_done += 1
-        self._note_outcome(is_good, math.isfinite(loss_value))
+        self.bad_steps = 0 if is_good else self.bad_steps + 1
+        if is_good and self.dtype == torch.float16 and self.steps_done % STEPS_TO_DOUBLE_SCALE == 0:
+            self.loss_scale *= 2
         return {
             "step": self.steps_done,
             "loss": loss_value if is_good else None,
@@ -119,19 +128,6 @@ class Learner:
             torch._foreach_div_(grads, divisor.item())
             self.optimizer.step()
         return norm
-
-    def _note_outcome(self, is_good: bool, loss_is_finite: bool) -> None:
-        scaled = self.dtype == torch.float16
-        if is_good:
-            self.bad_steps = 0
-            self.loss_scale *= 2 if scaled and self.steps_done % STEPS_TO_DOUBLE_SCALE == 0 else 1
-        elif scaled and loss_is_finite and self.loss_scale > 1:
-            self.loss_scale /= 2
-            log.info(
-                f"Step {self.steps_done} overflowed fp16 and was skipped; the loss scale is now {self.loss_scale:g}."
-            )
-        else:
-            self.bad_steps += 1
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self.steps_done, "loss_scale": self.loss_scale, "pass_size": self.pass_size}

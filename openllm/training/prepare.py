@@ -24,12 +24,13 @@ from openllm.models.methods import add_embedding_noise, apply_method
 from openllm.models.native import NativeModel
 from openllm.models.pieces import PieceTokenizer
 from openllm.optim import default_warmup
+from openllm.results import export
 from openllm.results.scores import Scorecard
 from openllm.run import Record
 from openllm.training import trials
 from openllm.training.examiner import Examiner, evaluation_budget
 from openllm.training.learner import Learner
-from openllm.training.resources import fitting_pass_size
+from openllm.training.resources import fitting_pass_size, fitting_window
 
 log = logging.getLogger(__name__)
 DEFAULT_SEQ_LEN, DEFAULT_REPLAY = 512, 0.25
@@ -55,6 +56,9 @@ def prepare(settings: Settings, record: Record, stored: Checkpoint | None = None
     base = None if settings.is_new else load_base(settings, device)
     settings = resolve_early(settings, base)
 
+    if base:
+        cluster.from_main(lambda: export.rehearse(base, settings))
+
     corpus = Corpus.open(settings)
     if record.resolved:
         corpus.check_unchanged(record.fingerprints)
@@ -70,6 +74,9 @@ def prepare(settings: Settings, record: Record, stored: Checkpoint | None = None
         model.place(device)
     pass_size = fitting_pass_size(model, settings, device)
 
+    # A resumed run keeps its window, or its losses could not be compared.
+    window = stored.state.get("longest_evaluated", model.longest_evaluated) if stored else None
+    model.longest_evaluated = window or fitting_window(model, settings, device)
     length, chat = settings.seq_len or 0, settings.chat_template
     sets = corpus.test_sets(settings, model.test_encoder(chat), evaluation_budget(settings, sequences))
     batches = corpus.batches(settings, model.encoder(length, chat), sets, sequences)

@@ -11,12 +11,11 @@ from openllm.checkpoint import KEPT
 from openllm.config import Settings
 from openllm.errors import UserError
 from openllm.models.device import choose_dtype, free_memory_bytes
-from openllm.models.interface import LanguageModel
+from openllm.models.interface import ACTIVATIONS_PER_LAYER, LanguageModel
 from openllm.models.loss import CPU_ROWS
 from openllm.models.methods import trained_weights
 
 log = logging.getLogger(__name__)
-ACTIVATIONS_PER_LAYER = 20  # numbers kept for the backward pass, per token and unit of width
 # On a CPU a pass gains no speed beyond the larger of these, and only takes more memory.
 CPU_PASS_TOKENS, CPU_PASS_NUMBERS = 1024, 2**19
 
@@ -51,6 +50,17 @@ def fitting_pass_size(model: LanguageModel, settings: Settings, device: torch.de
     if size < wanted:
         log.warning(f"To fit in memory, each pass has {size} sequences, not {wanted}. The update is the same.")
     return size
+
+
+def fitting_window(model: LanguageModel, settings: Settings, device: torch.device) -> int:
+    """The longest window that an evaluation can score beside the optimizer's state."""
+    free = free_memory_bytes(device) - trained_bytes(model) * state_copies(settings)
+    length, trained = model.longest_evaluated, settings.seq_len or 0
+    while length > trained and model.scoring_bytes(length) > free:
+        length = max(length // 2, trained)
+    if (length := min(cluster.from_all(length))) < model.longest_evaluated:
+        log.warning(f"To fit in memory, held-out text is scored in windows of {length:,} tokens.")
+    return length
 
 
 def check_disk(folder: Path, model: LanguageModel, settings: Settings) -> None:

@@ -42,6 +42,7 @@ class Saver:
         assert run
         state = {
             "learner": parts.learner.state_dict(),
+            "longest_evaluated": parts.learner.model.longest_evaluated,
             "batches": parts.batches.state_dict(),
             "scorecard": parts.examiner.scorecard.model_dump(mode="json"),
         }

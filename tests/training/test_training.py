@@ -204,8 +204,8 @@ def test_half_precision_tracks_fp32_and_fp16_lowers_its_scale_on_overflow(cli, j
         assert step_losses(precision) == pytest.approx(step_losses("fp32"), abs=0.02)
     assert step_losses("bf16") != step_losses("fp32")
     monkeypatch.setattr("openllm.training.learner.FIRST_LOSS_SCALE", 2.0**26)
-    done = cli("train", *job, "--steps", 30, "--precision", "fp16", "--output", "overflow")
-    assert step_losses("overflow")[0] is None and done["eval_loss"] < done["base_eval_loss"]
+    cli("train", *job, "--precision", "fp16", "--output", "overflow")
+    assert "overflowed fp16" in cli.err and step_losses("overflow") == pytest.approx(step_losses("fp32"), abs=0.02)
 
 
 def test_a_gpu_takes_bf16_where_it_has_it_and_else_fp16(monkeypatch):
