@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.loopback_hub import Hub
 
@@ -39,11 +40,12 @@ def own_folder(tmp_path, tmp_path_factory, worker_id, monkeypatch):
 @pytest.fixture
 def hub(base, tmp_path_factory, notes_text):
     """Serves the tiny base as OpenLLM's small model, and a Parquet dataset under the default name."""
-    from openllm.hub import client, download
+    from openllm.hub import client, download, search
 
     client.remembered_whoami.cache_clear()
-    for state in (HUB.repos, HUB.blobs, HUB.faults, HUB.log, HUB.revoked, download.pinned):
-        state.clear()
+    search.remembered_runs.cache_clear()
+    download.pinned.clear()
+    HUB.reset()
     HUB.add("model", "lemms/openllm-small-extended-7k", base)
     HUB.add(
         "dataset", "lemms/openllm-training-data", fixtures.parquet_dataset(tmp_path_factory.mktemp("data"), notes_text)
@@ -56,6 +58,13 @@ def hub(base, tmp_path_factory, notes_text):
 def alice(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "write-alice")
     return hub
+
+
+@pytest.fixture(scope="session")
+def sign_in_scopes():
+    """What a Space asks for, by the README's front matter."""
+    front_matter = yaml.safe_load((Path(__file__).parents[1] / "README.md").read_text().split("---\n")[1])
+    return ["openid", "profile", *front_matter["hf_oauth_scopes"]]
 
 
 @pytest.fixture
