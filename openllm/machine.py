@@ -17,8 +17,26 @@ import psutil
 CGROUP = Path("/sys/fs/cgroup")
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
 LEAN_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
-DOLLARS_PER_HOUR = {"a100": 2.50, "a10g": 1.00, "l4": 0.80, "t4": 0.40}
-UPGRADED_CPU_DOLLARS_PER_HOUR = 0.03
+# From huggingface.co/docs/hub/spaces-gpus. The price is not in proportion to the number of GPUs.
+DOLLARS_PER_HOUR = {
+    "cpu-basic": 0,
+    "cpu-upgrade": 0.03,
+    "zero-a10g": 0,
+    "t4-small": 0.40,
+    "t4-medium": 0.60,
+    "l4x1": 0.80,
+    "l4x4": 3.80,
+    "l40sx1": 1.80,
+    "l40sx4": 8.30,
+    "l40sx8": 23.50,
+    "a10g-small": 1.00,
+    "a10g-large": 1.50,
+    "a10g-largex2": 3.00,
+    "a10g-largex4": 5.00,
+    "a100-large": 2.50,
+    "a100x4": 10.00,
+    "a100x8": 20.00,
+}
 
 
 def read_numbers(*names: str) -> list[int]:
@@ -107,9 +125,7 @@ def dollars_per_hour() -> float | None:
     """What this Space's hardware costs, or None where the price is not known."""
     if not in_space():
         return None
-    accelerator = os.environ.get("ACCELERATOR", "none").lower()
-    if accelerator in ("", "none") or accelerator.startswith("cpu"):
-        upgraded = accelerator == "cpu-upgrade" or float(os.environ.get("CPU_CORES") or 2) > 2
-        return UPGRADED_CPU_DOLLARS_PER_HOUR if upgraded else 0
-    price = next((price for name, price in DOLLARS_PER_HOUR.items() if re.search(name + r"(?!\d)", accelerator)), None)
-    return price and price * max(1, len(gpu_names()))
+    hardware = os.environ.get("ACCELERATOR", "").lower()
+    if hardware in ("", "none", "cpu"):
+        hardware = "cpu-upgrade" if float(os.environ.get("CPU_CORES") or 2) > 2 else "cpu-basic"
+    return DOLLARS_PER_HOUR.get(hardware)

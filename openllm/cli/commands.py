@@ -166,7 +166,6 @@ def deploy(options: Options) -> None:
         variables["OPENLLM_ALLOWED_USERS"] = ",".join(options["allow"])
     if options["pause"] is not None:
         variables["OPENLLM_AUTO_PAUSE"] = str(int(options["pause"]))
-    url = deploy(
-        options["space"], options["sdk"], options["hardware"], variables, options["with_token"], options["overwrite"]
-    )
+    choices = {name: options[name] for name in ("sdk", "hardware", "with_token", "overwrite", "visibility")}
+    url = deploy(options["space"], variables=variables, **choices)
     show({"space": options["space"], "url": url})

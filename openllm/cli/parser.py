@@ -118,15 +118,27 @@ def make_parser() -> argparse.ArgumentParser:
     deploy = command(commands.deploy)
     deploy.add_argument("space", metavar="OWNER/SPACE")
     deploy.add_argument(
-        "--sdk", choices=("docker", "gradio"), default="docker", help="docker needs a paid plan (default: docker)"
+        "--sdk", choices=("docker", "gradio"), default="docker", help="Both need a paid plan (default: docker)"
     )
-    deploy.add_argument("--hardware", metavar="NAME", help="Such as cpu-upgrade or t4-small; paid by the hour")
+    deploy.add_argument(
+        "--hardware", metavar="NAME", help="Such as cpu-upgrade or t4-small, paid by the hour; not ZeroGPU"
+    )
+    deploy.add_argument(
+        "--visibility",
+        choices=("private", "protected", "public"),
+        help="protected opens the page to anyone, and hides its files; a new Space is private",
+    )
     deploy.add_argument(
         "--with-token",
         action="store_true",
-        help="Store your token as the HF_TOKEN secret, so that runs resume by themselves",
+        help="Store your token as the HF_TOKEN secret, so that runs resume and the Space pauses by themselves",
     )
-    deploy.add_argument("--allow", nargs="+", metavar="USER", help="Who else may start runs; * is anyone signed in")
+    deploy.add_argument(
+        "--allow",
+        nargs="+",
+        metavar="USER",
+        help="Who else may start runs, if they can open the Space; * is anyone signed in",
+    )
     deploy.add_argument(
         "--pause",
         action=argparse.BooleanOptionalAction,

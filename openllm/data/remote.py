@@ -4,6 +4,7 @@ its readers change text (`NA`, `007`, dates) and can only resume a file by readi
 import io
 import itertools
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from functools import partial
 from typing import IO, Any
 
 from huggingface_hub import HfFileSystem
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from openllm.data.columns import Reading, from_rows
 from openllm.data.files import DataFile, unzipped
@@ -32,11 +34,12 @@ class HubDataset:
     name: str  # with its commit
     snapshot: Snapshot
     files: list[str]
+    sizes: dict[str, int]
     stream: Any  # for the formats that only `datasets` reads
 
     @property
     def size(self) -> float:
-        return float("inf") if self.stream else sum(self.snapshot.sizes.get(name, 0) for name in self.files)
+        return float("inf") if self.stream else sum(self.sizes[name] for name in self.files)
 
     def downloaded(self, skipped: Counter[str]) -> Iterator[DataFile]:
         for name in self.files:
@@ -55,7 +58,7 @@ class HubDataset:
     def _file_parts(self, name: str, reading: Reading, skipped: Counter[str]) -> list[Part]:
         path = f"datasets/{self.snapshot.repo_id}@{self.snapshot.sha}/{name}"
         file = DataFile(f"{self.snapshot.repo_id}/{name}", partial(HfFileSystem().open, path, "rb"))
-        size = self.snapshot.sizes.get(name, 0)
+        size = self.sizes[name]
 
         def row_group(at: int) -> Iterator[Passage]:
             return from_rows(f"{file.name}, group {at}", "row", parquet_rows(file, reading, at), reading, skipped)
@@ -112,6 +115,19 @@ def lines_from(file: DataFile, start: int) -> IO[bytes]:
         return io.BytesIO(content + raw.readline() if content and not content.endswith(b"\n") else content)
 
 
+def load_builder(snapshot: Snapshot, config: str | None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset_builder(snapshot.repo_id, config, revision=snapshot.sha)
+    except FileNotFoundError as error:
+        # `datasets` reports any refusal of the Hub as a missing file, and hides the reason.
+        earlier = error.__context__
+        while earlier and not isinstance(earlier, LocalEntryNotFoundError):
+            earlier = earlier.__context__
+        raise error from earlier
+
+
 def find_dataset(name: re.Match[str]) -> HubDataset:
     repo_id, config, split = name["repo"], name["config"] or None, name["split"]
     snapshot = pin(repo_id, name["revision"], "dataset")
@@ -121,9 +137,7 @@ def find_dataset(name: re.Match[str]) -> HubDataset:
     datasets.config.USE_PARQUET_EXPORT = False
     datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1  # `call` retries
     try:
-        builder = call(
-            f"open the dataset {repo_id}", lambda: datasets.load_dataset_builder(repo_id, config, revision=snapshot.sha)
-        )
+        builder = call(f"open the dataset {repo_id}", partial(load_builder, snapshot, config))
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         raise UserError(
             f"The dataset {repo_id} cannot be opened: {' '.join(str(error).split('Example of')[0].split())[:500]} "
@@ -138,4 +152,6 @@ def find_dataset(name: re.Match[str]) -> HubDataset:
         raise UserError(f"{repo_id} points to files outside itself ({outside[0]}). Use their repo.")
     stream = builder.as_streaming_dataset(split) if builder.name in READ_BY_DATASETS else None
     pinned = f"{name.string.partition('@')[0]}@{snapshot.sha}"
-    return HubDataset(pinned, snapshot, [url.removeprefix(prefix) for url in splits[split]], stream)
+    files = [url.removeprefix(prefix) for url in splits[split]]
+    folder = posixpath.commonpath([posixpath.dirname(file) for file in files] or [""])  # the whole repo may be vast
+    return HubDataset(pinned, snapshot, files, snapshot.sizes_under(folder), stream)

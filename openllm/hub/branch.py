@@ -4,58 +4,26 @@ import logging
 import shutil
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi
 
 from openllm.config import Settings
 from openllm.errors import UserError
-from openllm.hub.client import HubError, call, commit, files_under, whoami
-from openllm.hub.download import pin
+from openllm.hub.budget import FILE as BUDGET_FILE
+from openllm.hub.budget import FREED_AFTER_SECONDS, Budget
+from openllm.hub.client import call, commit, files_under
+from openllm.hub.download import peek, pin
 from openllm.run import Record, Run
-from openllm.storage import read_versioned, versioned_bytes
+from openllm.storage import versioned_bytes
 
 log = logging.getLogger(__name__)
 BRANCH = "checkpoints"
-RECENT_REPOS = 30  # how many of a user's models are searched for an unfinished run
 
 
-def read_marker(repo_id: str, token: str | None = None) -> Record | None:
-    def fetch() -> str:
-        # Pinned first, because a download by branch name falls back on a stale cached copy without a word.
-        info = HfApi(token=token).model_info(repo_id, revision=BRANCH)
-        return HfApi(token=token).hf_hub_download(repo_id, "run.json", revision=info.sha)
-
-    try:
-        return Record(**read_versioned(Path(call(f"look for a run in {repo_id}", fetch))))
-    except HubError as error:
-        if error.not_found:
-            return None
-        raise
-
-
-def unfinished_runs(token: str) -> dict[str, Record]:
-    """The user's runs on the Hub that have steps left or no published model, by repo, the latest first."""
-    user, found = whoami(token), {}
-    for author in (user["name"], *(org["name"] for org in user.get("orgs", []))):
-        for repo_id in call("list your models", partial(recent_models, author, token)):
-            try:
-                marker = read_marker(repo_id, token)
-            except (UserError, ValueError) as error:
-                if isinstance(error, HubError) and error.passing:
-                    raise
-                log.info(f"Passed over {repo_id}: {error}")
-                continue
-            if marker and marker.state != "completed" and user["name"] in (author, marker.starter):
-                found[repo_id] = marker
-    return found
-
-
-def recent_models(author: str, token: str) -> list[str]:
-    return [
-        model.id for model in HfApi(token=token).list_models(author=author, sort="last_modified", limit=RECENT_REPOS)
-    ]
+def read_marker(repo_id: str, token: str | None = None, patience: float = 1) -> Record | None:
+    content = peek(repo_id, BRANCH, "run.json", token, patience)
+    return None if content is None else Record(**content)
 
 
 def description(settings: Settings, record: Record) -> dict[str, Path | bytes]:
@@ -84,13 +52,23 @@ def uploaded_step(repo_id: str) -> int:
     )
 
 
-def upload_checkpoint(repo_id: str, run: Run, checkpoint: Path) -> None:
+def as_expense(repo_id: str, run: Run, checkpoint: Path) -> tuple[str, int]:
+    """A checkpoint's name in the budget, and its size."""
+    size = sum(path.stat().st_size for path in files_under(checkpoint).values())
+    return f"{repo_id}/{run.record().run_id}/{checkpoint.name}", size
+
+
+def upload_checkpoint(repo_id: str, run: Run, checkpoint: Path, budget: Budget | None = None) -> None:
+    """Now, whatever the budget says. It is charged all the same."""
+    budget = budget or Budget(repo_id)
+    tally = budget.after(*as_expense(repo_id, run, checkpoint))
     files: dict[str, Path | bytes] = {
         f"{checkpoint.name}/{name}": path for name, path in files_under(checkpoint).items()
     }
-    files |= description(run.settings(), run.record())
+    files |= description(run.settings(), run.record()) | {BUDGET_FILE: versioned_bytes(tally)}
     commit(repo_id, files, f"Checkpoint {checkpoint.name}", branch=BRANCH, only=True)
-    # Replaced files count toward the storage quota until the branch is squashed.
+    budget.keep(tally)
+    # Replaced files count toward the storage quota for ever, unless the branch is squashed.
     call(f"tidy {repo_id}", lambda: HfApi().super_squash_history(repo_id, branch=BRANCH))
 
 
@@ -111,11 +89,11 @@ def download_run(repo_id: str, run: Run) -> tuple[Settings, Record]:
 class Uploader:
     """Sends the newest checkpoint from a thread of its own, so that the Hub never holds up a step."""
 
-    def __init__(self, repo_id: str, run: Run, gap_seconds: float) -> None:
+    def __init__(self, repo_id: str, run: Run, gap_seconds: float, model_bytes: int) -> None:
         self.repo_id, self.run, self.gap_seconds = repo_id, run, gap_seconds
+        self.budget, self.has_told_of_budget = Budget(repo_id, model_bytes), False
         self.pending: Path | None = None
         self.sending: Path | None = None
-        self.sent: Path | None = None
         self.closing = threading.Event()
         self.changed = threading.Condition()
         self.thread = threading.Thread(target=self._work, daemon=True)
@@ -127,7 +105,7 @@ class Uploader:
             self.changed.notify()
 
     def close(self) -> None:
-        """Send what is pending now, and wait for it."""
+        """Send what is pending now, whatever the budget says, and wait for it."""
         self.hurry()
         self.thread.join()
 
@@ -144,18 +122,30 @@ class Uploader:
             if self.sending is None:
                 return
             started, last_chance = time.monotonic(), self.closing.is_set()
-            if not self._send(self.sending) and not last_chance:
+            next_try = self._send(self.sending, last_chance)
+            if next_try is not None and not last_chance:
                 with self.changed:
                     self.pending = self.pending or self.sending
             self.sending = None
-            self.closing.wait(max(1, started + self.gap_seconds - time.monotonic()))
+            self.closing.wait(max(1, started + (next_try or self.gap_seconds) - time.monotonic()))
 
-    def _send(self, checkpoint: Path) -> bool:
+    def _send(self, checkpoint: Path, last_chance: bool) -> float | None:
+        """None if it was sent, or else the seconds until the next try."""
         try:
-            upload_checkpoint(self.repo_id, self.run, checkpoint)
+            if not last_chance and (seconds := self._seconds_over_budget(checkpoint)):
+                return min(seconds, FREED_AFTER_SECONDS)
+            upload_checkpoint(self.repo_id, self.run, checkpoint, self.budget)
         except Exception as error:  # training must outlive any fault of an upload
             log.warning(f"A checkpoint did not reach the Hub, and is safe on this disk. {error}")
-            return False
+            return self.gap_seconds
         log.info(f"Uploaded checkpoint {checkpoint.name}.")
-        self.sent = checkpoint
-        return True
+        return None
+
+    def _seconds_over_budget(self, checkpoint: Path) -> float:
+        self.budget.catch_up(BRANCH)
+        name, size = as_expense(self.repo_id, self.run, checkpoint)
+        seconds = self.budget.seconds_until(name, size)
+        if seconds and not self.has_told_of_budget:
+            self.has_told_of_budget = True
+            log.warning(self.budget.notice(size))
+        return seconds

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,11 +11,18 @@ from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
-from huggingface_hub.utils import httpx  # httpx2 from huggingface_hub 2 on
+from huggingface_hub.utils import (
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+    httpx,  # httpx2 from huggingface_hub 2 on
+    parse_ratelimit_headers,
+)
 from huggingface_hub.utils import tqdm as hub_tqdm
 from huggingface_hub.utils._http import default_client_factory
 from tqdm import tqdm
 
+from openllm import wording
 from openllm.errors import UserError, first_line
 
 T = TypeVar("T")
@@ -22,17 +30,21 @@ T = TypeVar("T")
 TIMEOUT_SECONDS = 60
 LONGEST_PAUSE_SECONDS = 60
 IDENTITY_SECONDS = 600
+RATE_WINDOW_SECONDS = 300
 # Multiples of the patience for ordinary calls: the more work is at stake, the longer we keep trying.
 UPLOAD_PATIENCE, STREAM_PATIENCE = 4, 40
 TOKEN_CURE = "Set HF_TOKEN to a token with write access from huggingface.co/settings/tokens, or sign in again."
+# hf_xet raises ConnectionError for every failure, and keeps nothing of a reply but its status.
+XET_REPLY = re.compile(r"HTTP status \w+ error \((?P<status>\d{3}) ?(?P<reason>[^)]*)\)")
 
 waiting = logging.getLogger("openllm.waiting")  # the panel shows its last message; an empty one clears it
 
 
 class HubError(UserError):
-    def __init__(self, message: str, status: int | None = None, passing: bool = False) -> None:
+    def __init__(self, message: str, status: int | None = None, passing: bool = False, lifts_in: int = 0) -> None:
         super().__init__(message)
         self.status, self.passing = status, passing
+        self.lifts_in = lifts_in  # seconds, if the Hub said when its rate limit ends
 
     @property
     def not_found(self) -> bool:
@@ -52,10 +64,17 @@ def report_trouble(response: httpx.Response) -> None:
         waiting.info(f"Waiting for the Hub, which answered {response.status_code}.")
 
 
+def check_validation(response: httpx.Response) -> None:
+    # The library reads this reply as JSON before it looks at the status, so an error page would hide the status.
+    if response.url.path.endswith("/api/validate-yaml") and response.is_error:
+        response.read()
+        hf_raise_for_status(response)
+
+
 def make_client() -> httpx.Client:
     client = default_client_factory()
     client.event_hooks["request"].append(add_timeout)
-    client.event_hooks["response"].append(report_trouble)
+    client.event_hooks["response"].extend([report_trouble, check_validation])
     return client
 
 
@@ -89,15 +108,27 @@ def diagnose(error: BaseException, action: str) -> HubError | None:
             return HubError(f"{failed}: HF_HUB_OFFLINE is set. Unset it, or use a local folder.")
         if isinstance(cause, errors.HfHubHTTPError | httpx.HTTPStatusError):
             return diagnose_reply(cause, failed)
+        if isinstance(cause, ConnectionError) and (reply := XET_REPLY.search(str(cause))):
+            return diagnose_transfer(int(reply["status"]), reply["reason"], failed)
         if isinstance(cause, httpx.TransportError | ConnectionError | TimeoutError):
             message = f"{failed}: the Hub cannot be reached ({first_line(cause)}). Check the network and try again."
             return HubError(message, passing=True)
     return None
 
 
+def diagnose_transfer(status: int, reason: str, failed: str) -> HubError:
+    if is_passing_status(status):
+        message = f"{failed}: the Hub's storage keeps answering {status} ({reason}). Try again later."
+        return HubError(message, status, passing=True)
+    cure = "Check that the token has access to the repo, and that the account's storage quota is not full."
+    return HubError(f"{failed}: the Hub's storage refused the transfer with {status} ({reason}). {cure}", status)
+
+
 def diagnose_reply(error: errors.HfHubHTTPError | httpx.HTTPStatusError, failed: str) -> HubError:
     status = error.response.status_code
     said = getattr(error, "server_message", None) or error.response.reason_phrase
+    if status == 401 and "expired" in said.lower():  # which the library takes for a missing repo
+        return HubError(f"{failed}: the token has expired. {TOKEN_CURE}", status)
     if isinstance(error, errors.GatedRepoError):
         cure = "Ask for access on its page on the Hub, and set HF_TOKEN to a token of that account, or sign in."
         return HubError(f"{failed}: the repo is gated. {cure}", 403)
@@ -106,10 +137,18 @@ def diagnose_reply(error: errors.HfHubHTTPError | httpx.HTTPStatusError, failed:
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
         cure = "Check the name; for a private repo, set HF_TOKEN to a token with access to it, or sign in."
         return HubError(f"{failed}: it does not exist, or it is private. {cure}", 404)
+    if status == 429 and (limit := parse_ratelimit_headers(error.response.headers)) and not limit.remaining:
+        seconds = limit.reset_in_seconds + 1
+        message = f"{failed}: the Hub's rate limit is reached. Try again in {wording.duration(seconds)}."
+        return HubError(message, status, passing=True, lifts_in=seconds)
     if is_passing_status(status):
         return HubError(f"{failed}: the Hub keeps answering {status} ({said}). Try again later.", status, passing=True)
-    if status in (402, 413, 507) or any(word in said.lower() for word in ("quota", "storage")):
-        return HubError(f"{failed}: the storage quota is full ({said}). Free some space on the Hub.", status)
+    if status == 402:
+        cure = "See the account's plan and credit at huggingface.co/settings/billing."
+        return HubError(f"{failed}: the Hub asks for payment ({said}). {cure}", status)
+    if status == 507 or any(word in said.lower() for word in ("quota", "storage")):
+        cure = "Free some space on the Hub. A replaced checkpoint counts for up to 36 hours."
+        return HubError(f"{failed}: the storage quota is full ({said}). {cure}", status)
     if status == 401:
         return HubError(f"{failed}: the token is invalid or has expired. {TOKEN_CURE}", status)
     if status == 403:
@@ -130,10 +169,12 @@ def call(action: str, request: Callable[[], T], patience: float = 1) -> T:
                 problem = diagnose(error, action)
                 if problem is None or problem is error:
                     raise
-                if not problem.passing or time.monotonic() > deadline:
+                # With work at stake, a rate limit is waited out even if that takes longer than the patience.
+                grace = RATE_WINDOW_SECONDS if problem.lifts_in and patience > 1 else 0
+                if not problem.passing or time.monotonic() + problem.lifts_in >= deadline + grace:
                     raise problem from None
-            waiting.info(f"Waiting for the Hub, to {action}. Next try in {pause:g} s.")
-            time.sleep(pause)
+            waiting.info(f"Waiting for the Hub, to {action}. Next try in {problem.lifts_in or pause:g} s.")
+            time.sleep(problem.lifts_in or pause)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
     finally:
         waiting.info("")
@@ -174,6 +215,13 @@ def commit(
             *(CommitOperationAdd(name, content) for name, content in files.items()),
             *(CommitOperationDelete(name) for name in held if name not in files and name != ".gitattributes"),
         ]
-        return HfApi().create_commit(repo_id, operations, commit_message=title, revision=branch, repo_type=kind).oid
+        try:
+            return HfApi().create_commit(repo_id, operations, commit_message=title, revision=branch, repo_type=kind).oid
+        except ConnectionError as error:
+            if XET_REPLY.search(str(error)):
+                # Asked for what hf_xet asks first, the Hub gives the reason that hf_xet drops.
+                url = f"{huggingface_hub.constants.ENDPOINT}/api/{kind}s/{repo_id}/xet-write-token/{branch}"
+                hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
+            raise
 
     return call(f"upload to {repo_id}", attempt, UPLOAD_PATIENCE)

@@ -12,7 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from openllm.config import DEFAULT_DATA, Settings
 from openllm.errors import UsageError, UserError
 from openllm.hub import branch
-from openllm.hub.client import TOKEN_CURE, HubError, call, whoami
+from openllm.hub.client import TOKEN_CURE, HubError, call, url_of, whoami
 from openllm.hub.download import DATASET_NAME, REPO_ID
 
 log = logging.getLogger(__name__)
@@ -99,4 +99,13 @@ def create(repo_id: str, public: bool, kind: str = "model") -> None:
 
 def make_public(repo_id: str) -> None:
     if call(f"look at {repo_id}", lambda: HfApi().model_info(repo_id)).private:
-        call(f"make {repo_id} public", lambda: HfApi().update_repo_settings(repo_id, private=False))
+        try:
+            call(f"make {repo_id} public", lambda: HfApi().update_repo_settings(repo_id, private=False))
+        except HubError as error:
+            if error.status != 403:
+                raise
+            # A sign-in does not ask for the scope manage-repos, which could also delete any of the user's repos.
+            raise UserError(
+                "The model is on the Hub, but is still private: this token may not change a repo's settings. "
+                f"Make it public at {url_of(repo_id)}/settings"
+            ) from None

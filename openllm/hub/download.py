@@ -3,11 +3,17 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, hf_hub_url
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from openllm.hub.client import call
+from openllm.errors import UserError
+from openllm.hub.client import HubError, call
+from openllm.storage import FORMAT_VERSION, check_version
 
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
 MODEL_NAME = re.compile(rf"(?P<repo>{REPO_ID})(@(?P<revision>\w[\w./-]*))?", re.ASCII)
@@ -21,8 +27,20 @@ class Snapshot:
     repo_id: str
     kind: str
     sha: str
-    sizes: dict[str, int]
     private: bool
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return self.sizes_under("")
+
+    def sizes_under(self, folder: str) -> dict[str, int]:
+        """From the tree, which comes in pages. The list in a repo's info is cut off when it is long."""
+
+        def fetch() -> dict[str, int]:
+            tree = HfApi().list_repo_tree(self.repo_id, folder, recursive=True, revision=self.sha, repo_type=self.kind)
+            return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+        return call(f"list the files of {self.repo_id}", fetch)
 
     def download(self, names: Iterable[str], into: Path | None = None) -> Path:
         """Fetch these files, and return the folder that holds them."""
@@ -47,10 +65,34 @@ def pin(repo_id: str, revision: str | None, kind: str = "model") -> Snapshot:
     if (repo_id, revision, kind) in pinned:
         return pinned[repo_id, revision, kind]
     action = f"open the {kind} {repo_id}"
-    info = call(action, lambda: HfApi().repo_info(repo_id, revision=revision, repo_type=kind, files_metadata=True))
+    info = call(action, lambda: HfApi().repo_info(repo_id, revision=revision, repo_type=kind))
     gated = bool(getattr(info, "gated", False))
     if gated:
         call(action, lambda: HfApi().auth_check(repo_id, repo_type=kind))
-    sizes = {file.rfilename: file.size or 0 for file in getattr(info, "siblings", None) or []}
-    snapshot = Snapshot(repo_id, kind, str(info.sha), sizes, private=bool(info.private) or gated)
+    snapshot = Snapshot(repo_id, kind, str(info.sha), private=bool(info.private) or gated)
     return pinned.setdefault((repo_id, snapshot.sha, kind), snapshot)
+
+
+def peek(repo_id: str, branch: str, name: str, token: str | None = None, patience: float = 1) -> dict[str, Any] | None:
+    """One of our small JSON files as it is now, or None if it is not there.
+
+    The library's download takes several calls, and falls back on a stale cached copy without a word.
+    """
+
+    def fetch() -> Any:
+        response = get_session().get(hf_hub_url(repo_id, name, revision=branch), headers=build_hf_headers(token=token))
+        hf_raise_for_status(response)
+        return response
+
+    try:
+        content = call(f"read {name} in {repo_id}", fetch, patience).json()
+    except HubError as error:
+        if error.not_found:
+            return None
+        raise
+    except ValueError:
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{name} on the branch {branch} of {repo_id} is not a JSON object. Restore or delete it.")
+    check_version(content.pop("format_version", FORMAT_VERSION), f"{name} in {repo_id}")
+    return content

@@ -1,7 +1,9 @@
 """Creating, updating and pausing the Space that hosts the page."""
 
+import logging
 import re
 from pathlib import Path
+from typing import Literal
 
 import yaml
 from huggingface_hub import HfApi, SpaceHardware, get_token
@@ -11,9 +13,13 @@ from openllm.errors import UsageError, UserError
 from openllm.hub import destination
 from openllm.hub.client import HubError, call, commit, files_under, url_of
 
+log = logging.getLogger(__name__)
 PACKAGE = Path(openllm.__file__).parent
 TOP_FILES = ("app.py", "requirements.txt", "Dockerfile", "README.md")
 CPU_TORCH = "--extra-index-url https://download.pytorch.org/whl/cpu\n"
+FREE_WAYS = (
+    "For free, run `openllm-space serve` on your own machine, or `openllm-space train --push-to auto` in a notebook."
+)
 
 
 def space_files(sdk: str, gpu: bool) -> dict[str, Path | bytes]:
@@ -50,21 +56,51 @@ def check_is_ours(space_id: str) -> None:
         raise UserError(f"The Space {space_id} holds another app. Choose another name, or pass --overwrite.")
 
 
+def check_hardware(hardware: str) -> None:
+    if hardware.startswith("zero"):
+        raise UsageError(
+            "ZeroGPU lends a GPU for one short call at a time, so it cannot train. "
+            f"Choose hardware such as t4-small. {FREE_WAYS}"
+        )
+    known = [kind.value for kind in SpaceHardware if not kind.value.startswith("zero")]
+    if hardware not in known:
+        raise UsageError(f"There is no hardware {hardware!r}. Choose from {', '.join(known)}.")
+
+
+def warn_if_closed_to_guests(space_id: str) -> None:
+    info = call(f"look at {space_id}", lambda: HfApi().space_info(space_id))
+    if info.private and getattr(info, "visibility", None) != "protected":
+        log.warning(
+            f"{space_id} is private, so an allowed user gets a 404 unless the Space is an organization's and they "
+            "are a member. To let others open it, deploy with --visibility protected or public."
+        )
+
+
 def deploy(
-    space_id: str, sdk: str, hardware: str | None, variables: dict[str, str], with_token: bool, overwrite: bool
+    space_id: str,
+    sdk: str,
+    hardware: str | None,
+    variables: dict[str, str],
+    with_token: bool,
+    overwrite: bool,
+    visibility: Literal["private", "protected", "public"] | None = None,
 ) -> str:
     """Returns the Space's address. Whatever is not given stays as the Space has it."""
     destination.check_token(space_id)
-    if hardware and hardware not in (known := [kind.value for kind in SpaceHardware]):
-        raise UsageError(f"There is no hardware {hardware!r}. Choose from {', '.join(known)}.")
+    if hardware:
+        check_hardware(hardware)
     if not overwrite:
         check_is_ours(space_id)
     api, action = HfApi(), f"set up the Space {space_id}"
     try:
         call(action, lambda: api.create_repo(space_id, repo_type="space", space_sdk=sdk, private=True, exist_ok=True))
     except HubError as error:
-        hint = " A Docker Space needs a paid plan; --sdk gradio does not." if sdk == "docker" else ""
-        raise UserError(f"{error}{hint}") from None
+        if error.status != 402:
+            raise
+        raise UserError(
+            f"Could not create the Space {space_id}: Docker and Gradio Spaces both need a paid plan, which is PRO "
+            f"for a user, and Team or Enterprise for an organization. {FREE_WAYS}"
+        ) from None
     gpu = bool(hardware) and not str(hardware).startswith("cpu")
     if hardware:
         variables = variables | {"TORCH_BUILD": "cuda" if gpu else "cpu"}
@@ -76,6 +112,10 @@ def deploy(
     build = call(action, lambda: api.get_space_variables(space_id)).get("TORCH_BUILD")
     files = space_files(sdk, gpu=build is not None and build.value == "cuda")
     commit(space_id, files, f"Deploy openllm-space {openllm.__version__}", kind="space", only=True)
+    if visibility:  # after the upload, so that an app that was replaced is never shown
+        call(action, lambda: api.update_repo_settings(space_id, repo_type="space", visibility=visibility))
+    if "OPENLLM_ALLOWED_USERS" in variables:
+        warn_if_closed_to_guests(space_id)
     return url_of(space_id, "space")
 
 

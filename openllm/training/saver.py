@@ -16,9 +16,10 @@ class Saver:
     def __init__(self, run: Run | None, parts: Parts, latest: Checkpoint | None) -> None:
         self.run, self.parts, self.latest = run, parts, latest
         self.saved_at, settings = time.monotonic(), parts.settings
-        self.uploader = (
-            Uploader(settings.push_to, run, 60 * settings.upload_minutes) if run and settings.push_to else None
-        )
+        self.uploader = None
+        if run and settings.push_to:
+            exported = 2 * sum(weight.nbytes for weight in parts.learner.model.parameters())
+            self.uploader = Uploader(settings.push_to, run, 60 * settings.upload_minutes, exported)
         if self.uploader and latest:
             self.uploader.offer(latest.path)  # the break may have come before its upload
 

@@ -12,6 +12,7 @@ from openllm.hub.client import whoami
 from openllm.run import Run
 
 SIGN_IN = "Sign in with Hugging Face first. From a script, use Client(space, oauth_token=...)."
+OWN_TRAINER = "A trainer of your own is free on your own machine. On a paid plan, you can duplicate this Space."
 
 
 @dataclass(frozen=True)
@@ -51,5 +52,5 @@ def identify(token: str | None) -> Caller:
     is_owner = owner in map(str.lower, [user["name"], *administers])
     allowed = re.split(r"[\s,]+", os.environ.get("OPENLLM_ALLOWED_USERS", "").lower())
     may_start = is_owner or "*" in allowed or user["name"].lower() in allowed
-    refusal = f"Only {owner} and the users they name may start runs here. Duplicate this Space to have your own."
+    refusal = f"Only {owner} and the users they name may start runs here. {OWN_TRAINER}"
     return Caller(user["name"], token, is_owner, may_start, refusal)

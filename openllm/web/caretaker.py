@@ -8,7 +8,7 @@ from collections.abc import Callable
 from openllm import machine
 from openllm.config import Settings
 from openllm.errors import UserError
-from openllm.hub import branch, space
+from openllm.hub import search, space
 from openllm.hub.client import HubError, whoami
 from openllm.run import Record, Run
 from openllm.web.access import Caller, identify
@@ -33,8 +33,8 @@ def resume_owners_run(resume: Callable[[Caller, str], None]) -> None:
         try:
             whoami(token)
             owner = identify(token)
-            runs = branch.unfinished_runs(str(token)) if owner.is_owner else {}
-            if repo_id := next((repo_id for repo_id, marker in runs.items() if goes_on_by_itself(marker, owner)), None):
+            runs = search.unfinished_runs(str(token)) if owner.is_owner else ()
+            if repo_id := next((repo_id for repo_id, marker in runs if goes_on_by_itself(marker, owner)), None):
                 resume(owner, repo_id)
             return
         except UserError as error:
@@ -63,8 +63,17 @@ def pause_if_done(run: Run, token: str | None) -> None:
             run.update_status(warnings=[*status.get("warnings", []), warning])
 
 
+def outlook(caller: Caller, settings: Settings, uploads: bool) -> str:
+    """What the machine will do without being asked, for the page to say before Start."""
+    sentences = [after_a_restart(caller, settings, uploads)]
+    if machine.in_space() and not machine.on_paid_hardware():
+        sentences.append("On free hardware it sleeps after 48 hours without a visitor, and restarts at the next visit.")
+    if machine.on_paid_hardware() and not os.environ.get("HF_TOKEN"):
+        sentences.append("With no HF_TOKEN secret it may be unable to pause itself, and it bills until it is paused.")
+    return " ".join(sentences)
+
+
 def after_a_restart(caller: Caller, settings: Settings, uploads: bool) -> str:
-    """What would become of this run if the machine restarted, for the page to say before Start."""
     if not machine.in_space():
         return "If this machine restarts, the run will not go on by itself: open this page and click Resume."
     lost = "If the Space restarts, this run cannot resume, because "

@@ -12,7 +12,7 @@ from typing import Any
 from openllm import hosting
 from openllm.config import PAIR_SETTINGS, READING_SETTINGS, Settings, as_flags
 from openllm.errors import UserError
-from openllm.hub import branch, destination
+from openllm.hub import branch, destination, search
 from openllm.hub.client import files_under
 from openllm.run import ACTIVE, READY, Record, Run, runs_folder
 from openllm.supervisor import Supervisor
@@ -114,7 +114,7 @@ class Desk:
         if not (caller.may_start and caller.token):
             return {}
         here = {run.record().run_id for run in Run.all()}
-        found = branch.unfinished_runs(caller.token)
+        found = search.runs_to_offer(caller.token)
         return {repo_id: marker for repo_id, marker in found.items() if marker.run_id not in here}
 
     def resume_from_hub(self, caller: Caller, repo_id: str) -> None:

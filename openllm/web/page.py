@@ -8,7 +8,7 @@ import gradio as gr
 from openllm import machine
 from openllm.errors import UserError
 from openllm.web import markup
-from openllm.web.access import Caller
+from openllm.web.access import OWN_TRAINER, Caller
 from openllm.web.api import add_routes
 from openllm.web.desk import Desk
 from openllm.web.events import Values, on
@@ -61,7 +61,7 @@ def add_welcome(page: gr.Blocks, desk: Desk) -> Any:
 
     def greet(caller: Caller, _: Values) -> Values:
         if not caller.may_start:
-            reason = caller.refusal if caller.name else "Sign in to start a run, or have a trainer of your own:"
+            reason = caller.refusal if caller.name else f"Sign in to start a run. {OWN_TRAINER}"
             return {notice: gr.update(value=markup.duplicate_offer(reason, os.environ["SPACE_ID"]), visible=True)}
         try:
             names = list(desk.runs_on_hub(caller))

@@ -73,7 +73,7 @@ class Setup:
         except UserError as error:
             return {self.notes: markup.note(str(error)), self.command: ""}
         uploads = self.form.uploads(values)
-        notes = markup.sources(settings) + markup.note(caretaker.after_a_restart(caller, settings, bool(uploads)))
+        notes = markup.sources(settings) + markup.note(caretaker.outlook(caller, settings, bool(uploads)))
         command = shlex.join(["openllm-space", "train", *as_flags(by_file_name(settings, uploads).differences())])
         return {self.notes: notes, self.command: command}
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.commands import wait_for
+from tests.support.loopback_hub.sign_in import CLIENT_ID, CLIENT_SECRET
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 expect.set_options(timeout=90_000)
@@ -33,12 +34,12 @@ def serve(cli):
 
 
 @pytest.fixture
-def space(hub):
+def space(hub, sign_in_scopes):
     """The variables of a Space that alice owns."""
     oauth = {
-        "OAUTH_CLIENT_ID": "id",
-        "OAUTH_CLIENT_SECRET": "secret",
-        "OAUTH_SCOPES": "openid",
+        "OAUTH_CLIENT_ID": CLIENT_ID,
+        "OAUTH_CLIENT_SECRET": CLIENT_SECRET,
+        "OAUTH_SCOPES": " ".join(sign_in_scopes),
         "OPENID_PROVIDER_URL": hub.url,
     }
     return {"SPACE_ID": "alice/trainer", "SPACE_AUTHOR_NAME": "alice", "HF_TOKEN": "write-alice", **oauth}

@@ -1,12 +1,11 @@
-import base64
-import hashlib
 import json
 import re
 import shlex
+import time
 import zipfile
 from pathlib import Path
 
-import itsdangerous
+import pytest
 from playwright.sync_api import expect
 
 from tests.support import fixtures
@@ -184,17 +183,20 @@ def test_in_a_space_a_visitor_is_offered_a_copy_and_a_signed_in_user_their_run(
     url, _ = serve(**space, OPENLLM_ALLOWED_USERS="bob")
     page = open_page(browser, url)
     expect(page.get_by_role("link", name="Duplicate this Space")).to_be_visible()
+    expect(page.locator("#notice")).to_contain_text("On a paid plan")
     click(page, "Start")
     expect(page.locator("#answer")).to_contain_text("Sign in")
 
-    # The cookie that Gradio sets when a sign-in succeeds.
-    profile = {"name": "bob", "preferred_username": "bob", "profile": "", "picture": ""}
-    session = {"oauth_info": {"access_token": "write-bob", "scope": "openid", "expires_at": 2**33, "userinfo": profile}}
-    signer = itsdangerous.TimestampSigner(hashlib.sha256(b"secret-v4").hexdigest())
-    browser.add_cookies(
-        [{"name": "session", "value": signer.sign(base64.b64encode(json.dumps(session).encode())).decode(), "url": url}]
-    )
-    page.reload()
+    page.locator("#sign-in").click()
+    page.get_by_label("Username").fill("bob")
+    click(page, "Authorize")
+    expect(page.locator("#sign-in")).to_have_text("Logout (bob)")
+    [cookie] = (cookie for cookie in browser.cookies() if cookie["name"] == "session")
+    assert (cookie["expires"] - time.time()) / (24 * 3600) == pytest.approx(14, abs=0.1)  # as docs/hosting.md says
+    hub.revoked.add("write-bob")  # from here on, only the token that the sign-in gave can act for bob
+    expect(page.locator("#notes")).to_contain_text("sleeps after 48 hours")
     expect(page.locator("#notes")).to_contain_text("will not resume by itself, because only the owner's runs do")
     click(page, "Resume from the Hub")
     expect(page.get_by_role("link", name="bob/model")).to_be_visible()
+    page.locator("#sign-in").click()
+    expect(page.locator("#notice")).to_contain_text("Sign in to start a run")

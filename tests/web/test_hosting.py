@@ -63,7 +63,7 @@ def test_in_a_space_every_route_checks_its_caller(serve, space, hub, notes):
     nobody, forger, mallory, bob, carol, owner = (
         connect(url, it) for it in (None, "forged", "write-mallory", "write-bob", "write-carol", "write-alice")
     )
-    for client, expected in ((nobody, "Sign in"), (forger, "invalid"), (mallory, "Duplicate this Space")):
+    for client, expected in ((nobody, "Sign in"), (forger, "invalid"), (mallory, "duplicate this Space")):
         with pytest.raises(AppError, match=expected):
             client.predict(ENDLESS, api_name="/start_run")
         assert expected in client.predict("small", 100, 3e-4, 1, api_name="/start_complete_training")
