@@ -1,6 +1,7 @@
 """Any causal or text-to-text model that `transformers` loads."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ from openllm.models.interface import LanguageModel, Origin, Tokenizer
 log = logging.getLogger(__name__)
 CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 UNSTATED_CONTEXT = 2048
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class PretrainedModel(LanguageModel):
@@ -127,13 +129,12 @@ class PretrainedModel(LanguageModel):
             yield caught
 
     def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
-        new = self._padded([np.array(ids[-1:] if "cache" in cache else ids)])
+        new = self._padded([np.array(ids[-1:] if caches_among(cache) else ids)])
         inputs = {"input_ids": new}
         if source is not None:
             inputs = {"input_ids": self._padded([np.array(source)]), "decoder_input_ids": new}
         output = self.network(**inputs, **cache, use_cache=True)
-        if output.get("cache") is not None:
-            cache["cache"] = output.cache
+        cache |= caches_among(output)
         if source is not None:
             cache["encoder_outputs"] = (output.encoder_last_hidden_state,)
         return output.logits[0, -1]
@@ -158,7 +159,9 @@ class PretrainedModel(LanguageModel):
     def recompute_activations(self) -> None:
         if not self.network.supports_gradient_checkpointing:
             raise UserError(f"{self.origin.name} cannot recompute activations. Drop --gradient-checkpointing.")
-        self.network.activation_checkpointing_enable()
+        # Every transformers 5 has this name, though the later ones announce another for version 6.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            self.network.gradient_checkpointing_enable()
 
     def save_weights(self, folder: Path, steps: int) -> None:
         # The base's own generation config is published, which transformers may load but refuse to save.
@@ -185,6 +188,11 @@ def without_training_options(config: dict[str, Any]) -> dict[str, Any]:
 
 def is_dropout(name: str, value: Any) -> bool:
     return isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop")))
+
+
+def caches_among(fields: dict[str, Any]) -> dict[str, Any]:
+    """A model takes its cache back under the name that it gave it, which varies by architecture and release."""
+    return {name: value for name, value in fields.items() if name in CACHE_NAMES}
 
 
 def of_like_size(windows: list[Window]) -> list[list[int]]:

@@ -149,8 +149,10 @@ def test_transformers_gets_our_ids(both_tokenizers, text):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bloom"])
 def test_greedy_generation_with_a_cache_equals_transformers(families, family):
-    prompt = [0, 17, 45, 99]
-    ours = list(new_tokens(load_base(Settings(base=str(families(family)))), prompt, Sampling(20)))
+    prompt, model, tokens_read = [0, 17, 45, 99], load_base(Settings(base=str(families(family)))), []
+    model.embedding().register_forward_pre_hook(lambda _, ids: tokens_read.append(ids[0].numel()))
+    ours = list(new_tokens(model, prompt, Sampling(20)))
+    assert tokens_read[0] == len(prompt) and set(tokens_read[1:]) == {1}
     theirs = fixtures.plain_model(families(family)).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
     assert ours == [token for token in theirs[0, 4:].tolist() if token != 1]
 
