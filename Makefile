@@ -1,13 +1,20 @@
 BIN := .venv/bin
 PYTHON ?= python
+QUICK_TESTS := tests/data tests/test_config.py tests/test_released.py tests/models/test_native.py
 
-.PHONY: demo run test lint pytest browser
+.PHONY: demo run quick test lint pytest quick-pytest browser
 
 demo: .venv/installed
 	$(BIN)/python -m openllm demo
 
 run: .venv/installed
 	$(BIN)/python app.py
+
+quick: .venv/dev-installed
+	$(MAKE) --no-print-directory -j2 lint quick-pytest
+
+quick-pytest: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK_TESTS)
 
 test:
 	$(MAKE) --no-print-directory -j3 lint pytest

@@ -150,6 +150,15 @@ def merge(options: Options) -> None:
     show({"output": str(options["folder"].resolve())})
 
 
+def doctor(options: Options) -> None:
+    """Check this machine with tiny real runs, offline, in about a minute."""
+    from openllm.training.doctor import doctor
+
+    show(report := doctor(settings_from(options).device))
+    if not report["ok"]:
+        raise UserError("Some checks failed. Try another --device or --precision, and put this output in a bug report.")
+
+
 def serve(_: Options) -> None:
     """Serve the page."""
     from openllm.web.server import serve

@@ -113,6 +113,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     merge.add_argument("--output", dest="folder", type=Path, required=True, metavar="DIR")
 
+    add_settings(command(commands.doctor), ["device"])
+
     command(commands.serve)
 
     deploy = command(commands.deploy)

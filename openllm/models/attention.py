@@ -76,14 +76,18 @@ def takes_flash(device: torch.device, head_size: int, dropout: float) -> bool:
     )
 
 
+def kernel_for(device: torch.device, head_size: int, dropout: float, compiled: bool = False) -> str:
+    if device.type == "cpu" and not compiled:
+        return "document-wise"
+    return "flash" if takes_flash(device, head_size, dropout) else "masked"
+
+
 def for_device(rows: list[list[int]], device: torch.device, head_size: int, dropout: float, compiled: bool) -> Attend:
     """`rows` holds the lengths of each sequence's documents."""
-    lengths = [length for row in rows for length in row]
-    if device.type == "cpu" and not compiled:
+    lengths, kernel = [length for row in rows for length in row], kernel_for(device, head_size, dropout, compiled)
+    if kernel == "document-wise":
         return one_by_one(lengths)
-    if takes_flash(device, head_size, dropout):
-        return variable_length(lengths, device)
-    return masked(rows, device)
+    return variable_length(lengths, device) if kernel == "flash" else masked(rows, device)
 
 
 class Remembering:

@@ -11,9 +11,11 @@ import safetensors.torch
 import torch
 
 from openllm import machine
+from openllm.models import attention
 from openllm.models.pretrained import PretrainedModel
-from openllm.training import resources
+from openllm.training import learner, resources
 from tests.support import fixtures
+from tests.support.absent import without
 from tests.support.commands import metrics
 
 PRECISIONS = {"ampere": "bf16", "turing": "fp16", "apple": "fp32"}
@@ -122,3 +124,33 @@ def test_an_evaluation_fits_wherever_training_does(cli, job, families, notes_tex
     monkeypatch.setattr(resources, "free_memory_bytes", lambda _: 10**9)
     cli("resume", "run", "--steps", 2)
     assert max(passes) == 256
+
+
+def test_doctor_needs_no_network_and_no_package_of_another_feature(cli, hub):
+    process = cli.spawn("doctor", **without("gradio", "datasets", "tensorboard", "trackio", "transformers", "peft"))
+    assert process.wait() == 0, process.log.read_text()
+    report = json.loads("{" + process.log.read_text().partition("{")[2])
+    assert report["ok"] and report["device"].startswith("CPU") and report["tokens_per_second"]["fp32"] > 0
+    assert len(report["checks"]) == 4 * len(report["tokens_per_second"]) and not hub.log
+
+
+def test_doctor_finds_a_precision_that_computes_wrongly_and_one_that_crashes(cli, monkeypatch):
+    def faulty(query, *arguments, attend=attention.scaled_dot_product_attention, **options):
+        if query.shape[-1] == 64:  # the shape that is timed
+            raise RuntimeError("no kernel image is available")
+        return attend(query, *arguments, **options) * (1.5 if in_bf16 else 1)
+
+    def watching(device, dtype, real=learner.autocast):
+        nonlocal in_bf16
+        in_bf16 = dtype == torch.bfloat16
+        return real(device, dtype)
+
+    in_bf16 = False
+    monkeypatch.setattr("openllm.models.device.has_bf16", lambda _: True)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", faulty)
+    monkeypatch.setattr(learner, "autocast", watching)
+    assert "Some checks failed" in cli.fails("doctor", "--device", "cpu")
+    failed = {check["name"]: check["detail"] for check in json.loads(cli.out)["checks"] if not check["ok"]}
+    assert "bf16, document-wise attention: 6 steps and their evaluations match fp32 on the CPU" in failed
+    assert "no kernel image" in failed["fp32: it runs without an error"]
+    assert not any(name.startswith("fp32, ") for name in failed)

@@ -109,7 +109,7 @@ def transformers_base(folder, family):
             n_embd=64, n_layer=2, n_head=2, n_positions=CONTEXT, initializer_range=0.1, **ids
         ),
         "llama": lambda: tf.LlamaConfig(**rotary, tie_word_embeddings=True),
-        "gemma2": lambda: tf.Gemma2Config(**rotary, head_dim=16, final_logit_softcapping=3.0),
+        "gemma2": lambda: tf.Gemma2Config(**rotary, head_dim=16, final_logit_softcapping=3.0, pad_token_id=None),
         "bloom": lambda: tf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, initializer_range=0.1, **ids),
         "bert": lambda: tf.BertConfig(**rotary),
         "t5": lambda: tf.T5Config(
