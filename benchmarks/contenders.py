@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from benchmarks import corpora
-from openllm.config import Settings
 from openllm.data.stream import Step
 from openllm.data.windows import Window
-from openllm.models import device as devices
+from openllm.models.kernels.matmul import matmul
 from openllm.models.load import load_base
-from openllm.models.matmul import matmul
-from openllm.run import Record
+from openllm.runs.folder import Record
+from openllm.settings.asked import Settings
+from openllm.system import device as devices
 from openllm.training.learner import Learner
 from openllm.training.prepare import prepare
 from openllm.training.resources import fitting_pass_size
@@ -121,8 +121,8 @@ def litgpt(turns: Turns) -> None:
 
 
 def ours_on_text(turns: Turns) -> None:
-    parts = prepare(Settings(base=turns.base, data=[turns.text], split_on="paragraph", accumulation=1), Record())
-    turns.take(lambda: parts.learner.step(parts.batches.next_step(), 3e-4)["tokens"])
+    prepared = prepare(Settings(base=turns.base, data=[turns.text], split_on="paragraph", accumulation=1), Record())
+    turns.take(lambda: prepared.learner.step(prepared.batches.next_step(), 3e-4)["tokens"])
 
 
 def baseline_on_text(turns: Turns) -> None:

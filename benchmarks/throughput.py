@@ -13,13 +13,13 @@ import torch
 
 from benchmarks import corpora
 from benchmarks.contenders import CONTENDERS, LENGTH, PEERS_FOLDER, VOCABULARY
-from openllm.config import Settings
-from openllm.machine import LEAN_ALLOCATOR
-from openllm.models.gpt import SHAPES, create_model
 from openllm.models.interface import Origin
-from openllm.models.native import NativeModel
-from openllm.models.pieces import PieceTokenizer
-from openllm.models.vocabulary import learn_pieces
+from openllm.models.native.gpt import SHAPES, create_model
+from openllm.models.native.model import NativeModel
+from openllm.settings.asked import Settings
+from openllm.system.machine import LEAN_ALLOCATOR
+from openllm.tokenizers.pieces import PieceTokenizer
+from openllm.tokenizers.vocabulary import learn_pieces
 
 PEERS = ("transformers loop", "transformers Trainer", "LitGPT")
 RATES = ("torch.matmul", "our matmul")

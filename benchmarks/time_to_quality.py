@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import corpora, race, recipes
-from openllm.config import Settings
 from openllm.models.load import load_base
+from openllm.settings.asked import Settings
 
 
 def kept(path: Path, measure: Callable[[], dict]) -> dict:

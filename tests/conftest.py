@@ -40,7 +40,8 @@ def own_folder(tmp_path, tmp_path_factory, worker_id, monkeypatch):
 @pytest.fixture
 def hub(base, tmp_path_factory, notes_text):
     """Serves the tiny base as OpenLLM's small model, and a Parquet dataset under the default name."""
-    from openllm.hub import client, download, search
+    from openllm.hub import client, download
+    from openllm.runs import search
 
     client.remembered_whoami.cache_clear()
     search.remembered_runs.cache_clear()

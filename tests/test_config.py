@@ -5,7 +5,7 @@ import pytest
 
 from openllm.cli.commands import settings_from
 from openllm.cli.parser import make_parser
-from openllm.config import Settings, as_flags, make_settings
+from openllm.settings.asked import Settings, as_flags, make_settings
 from openllm.web.controls import from_control, to_control
 from tests.support.commands import losses, read
 

@@ -12,8 +12,8 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from openllm.errors import PACKAGES, explain
 from openllm.hub.space import space_files
+from openllm.messages.errors import PACKAGES, explain
 from tests.support.absent import without
 from tests.support.commands import status
 

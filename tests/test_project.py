@@ -13,7 +13,7 @@ from typing import get_args
 import pytest
 import yaml
 
-from openllm.config import PRESETS, Settings, as_flags, flag, kind_of, placement_of
+from openllm.settings.asked import PRESETS, Settings, as_flags, flag, kind_of, placement_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

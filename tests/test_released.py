@@ -13,8 +13,8 @@ import pytest
 
 import openllm
 from openllm.cli.parser import make_parser
-from openllm.config import make_settings
-from openllm.run import Record
+from openllm.runs.folder import Record
+from openllm.settings.asked import make_settings
 from openllm.training.prepare import prepare
 from tests.support import fixtures
 from tests.support.commands import losses, read
@@ -49,11 +49,11 @@ def test_an_interrupted_run_resumes_to_the_released_losses(cli, frozen, name):
 
 @pytest.mark.parametrize("name", INTERRUPTED)
 def test_stored_settings_give_the_released_batches_and_fingerprints(frozen, name):
-    parts = prepare(make_settings(read(f"runs/{name}/config.json")), Record())
-    steps = [parts.batches.next_step().sequences for _ in range(2)]
+    prepared = prepare(make_settings(read(f"runs/{name}/config.json")), Record())
+    steps = [prepared.batches.next_step().sequences for _ in range(2)]
     batches = [[[window.inputs.tolist() for window in sequence] for sequence in step] for step in steps]
     assert batches == EXPECTED["runs"][name]["batches"]
-    assert json.loads(json.dumps(parts.corpus.fingerprints())) == EXPECTED["runs"][name]["fingerprints"]
+    assert json.loads(json.dumps(prepared.corpus.fingerprints())) == EXPECTED["runs"][name]["fingerprints"]
 
 
 def test_a_checkpoints_branch_resumes_to_the_released_losses(cli, frozen, alice):
@@ -96,10 +96,10 @@ def test_a_saved_settings_file_gives_the_released_run(cli, frozen):
 
 def test_the_page_lists_the_stored_runs(frozen):
     from openllm.web.access import Caller
-    from openllm.web.desk import Desk
+    from openllm.web.actions import Actions
 
-    desk = Desk(hosted=False)
-    listed = {run.name: desk.supervisor.status(run)["status"] for run in desk.runs(Caller(is_owner=True))}
+    actions = Actions(hosted=False)
+    listed = {run.name: actions.launcher.status(run)["status"] for run in actions.runs(Caller(is_owner=True))}
     assert listed == dict.fromkeys(INTERRUPTED, "Interrupted") | {"finished": "Completed"}
 
 
@@ -121,10 +121,10 @@ def test_every_released_setting_is_still_taken_with_its_meaning():
 
 
 def test_every_released_route_is_still_there():
-    from openllm.web.desk import Desk
+    from openllm.web.actions import Actions
     from openllm.web.page import build_page
 
-    routes = build_page(Desk(hosted=False)).get_api_info()["named_endpoints"]
+    routes = build_page(Actions(hosted=False)).get_api_info()["named_endpoints"]
     for name, released in INTERFACE["routes"].items():
         assert [[it["parameter_name"], it["parameter_default"]] for it in routes[name]["parameters"]] == released
 

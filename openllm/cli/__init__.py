@@ -6,9 +6,9 @@ import sys
 
 from tqdm import tqdm
 
-from openllm import machine
 from openllm.cli.parser import make_parser
-from openllm.errors import explain
+from openllm.messages.errors import explain
+from openllm.system import machine
 
 
 class Console(logging.Handler):

@@ -5,9 +5,9 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from openllm.config import DEMO, Settings, make_settings, read_settings_file
-from openllm.errors import UserError
-from openllm.run import ACTIVE, Run
+from openllm.messages.errors import UserError
+from openllm.runs.folder import ACTIVE, Run
+from openllm.settings.asked import DEMO, Settings, make_settings, read_settings_file
 
 if TYPE_CHECKING:
     from openllm.models.interface import LanguageModel
@@ -33,9 +33,9 @@ def load_model(options: Options) -> tuple["LanguageModel", Settings]:
     adapted = {"method": "lora"} if options.keys() & {"adapter", "quantize"} else {}
     settings = settings_from(options | adapted)
     from openllm.data.corpus import with_row_formats
-    from openllm.models.device import choose_device
     from openllm.models.load import check_chat_template, load_base
-    from openllm.models.methods import apply_method
+    from openllm.models.methods.choice import apply_method
+    from openllm.system.device import choose_device
     from openllm.training.demo import make_base_if_named
 
     device = choose_device(settings.device)
@@ -101,7 +101,7 @@ def publish(options: Options) -> None:
 def evaluate(options: Options) -> None:
     """Print a model's loss on some text."""
     model, settings = load_model(options)
-    from openllm.evaluate import evaluate
+    from openllm.results.evaluate import evaluate
 
     show(evaluate(model, settings, options["predictions"], options["max_new_tokens"]))
 
@@ -109,7 +109,7 @@ def evaluate(options: Options) -> None:
 def generate(options: Options) -> None:
     """Print a prompt's continuation, as it comes."""
     model, settings = load_model(options)
-    from openllm.generate import Sampling, continuation
+    from openllm.models.generate import Sampling, continuation
 
     sampling = Sampling(
         options["max_new_tokens"], options["temperature"], options["top_k"], options["top_p"], settings.seed
@@ -122,8 +122,8 @@ def generate(options: Options) -> None:
 def inspect(options: Options) -> None:
     """Print a report on some data, or every document in it."""
     from openllm.data import report
-    from openllm.data.columns import Reading
     from openllm.data.corpus import with_row_formats
+    from openllm.data.reading.columns import Reading
     from openllm.data.sources import open_source
 
     settings, encoder = with_row_formats(settings_from(options)), None

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, get_args
 
-from openllm.config import Settings, flag, kind_of, placement_of
+from openllm.settings.asked import Settings, flag, kind_of, placement_of
 
 
 def json_object(text: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import openllm
 from openllm.cli import commands
 from openllm.cli.flags import add_settings
-from openllm.config import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS, Settings, flag
+from openllm.settings.asked import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS, Settings, flag
 
 LOADING = ("base", "tokenizer", "trust_remote_code")
 RUNNING = ("adapter", "quantize", "device")

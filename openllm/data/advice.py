@@ -3,8 +3,8 @@
 import logging
 import re
 
-from openllm.config import Settings
 from openllm.data.windows import Tokenizer
+from openllm.settings.asked import Settings
 
 log = logging.getLogger(__name__)
 MUCH_UNKNOWN = 0.02

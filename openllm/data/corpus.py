@@ -5,18 +5,18 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from openllm import wording
-from openllm.config import DATA_SETTINGS, Settings
 from openllm.data.advice import tokenizer_warnings
-from openllm.data.columns import Reading
 from openllm.data.holdout import HoldOut, automatic_share, held_out, key_of, paragraphs_of, scattered
 from openllm.data.passages import Passage
+from openllm.data.reading.columns import Reading
 from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
 from openllm.data.testset import TestSet
 from openllm.data.windows import Encoder, Tokenizer
-from openllm.errors import UserError
-from openllm.storage import read_json
+from openllm.messages import wording
+from openllm.messages.errors import UserError
+from openllm.settings.asked import DATA_SETTINGS, Settings
+from openllm.system.storage import read_json
 
 log = logging.getLogger(__name__)
 GIVEN_SET_TOKENS = 100_000

@@ -11,7 +11,7 @@ import xxhash
 
 from openllm.data.passages import LEAD_IN_CHARACTERS, Passage
 from openllm.data.sources import Source
-from openllm.errors import UserError
+from openllm.messages.errors import UserError
 
 KEYS = 2**64
 SHORTEST_UNIT = 100  # characters; headings and closing brackets repeat everywhere, and prove nothing

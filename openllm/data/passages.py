@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from openllm.data import limits
-from openllm.errors import UserError
+from openllm.data.reading import limits
+from openllm.messages.errors import UserError
 
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 SEPARATORS = {"file": None, "paragraph": BLANK_LINE, "line": re.compile(r"\n")}

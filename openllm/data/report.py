@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from openllm.config import Settings
 from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest, tokenizer_warnings
 from openllm.data.holdout import scattered
 from openllm.data.passages import Passage
 from openllm.data.sources import Source, digest_of
 from openllm.data.windows import Encoder
+from openllm.settings.asked import Settings
 
 SAMPLE_CHARACTERS = 20 * 10**6
 STREAM_SAMPLE_CHARACTERS = 4 * 10**6

@@ -16,17 +16,17 @@ from pathlib import Path
 import orjson
 import xxhash
 
-from openllm import wording
-from openllm.data import limits
-from openllm.data.columns import Reading
-from openllm.data.files import DataFile, files_in
-from openllm.data.formats import SUPPORTED, read_file
 from openllm.data.passages import Passage
-from openllm.data.remote import HubDataset, Part, Shard, find_dataset
-from openllm.data.sample import SAMPLES, sample_file
-from openllm.errors import UserError
+from openllm.data.reading import limits
+from openllm.data.reading.columns import Reading
+from openllm.data.reading.files import DataFile, files_in
+from openllm.data.reading.formats import SUPPORTED, read_file
+from openllm.data.reading.remote import HubDataset, Part, Shard, find_dataset
+from openllm.data.reading.sample import SAMPLES, sample_file
 from openllm.hub.client import HubError
 from openllm.hub.download import DATASET_NAME
+from openllm.messages import wording
+from openllm.messages.errors import UserError
 
 PART_CHARACTERS = 2**15
 

@@ -12,7 +12,7 @@ from openllm.data.holdout import HoldOut
 from openllm.data.passages import Passage
 from openllm.data.sources import Source
 from openllm.data.windows import Encoder, Sequence, count_scored, pack
-from openllm.errors import UserError
+from openllm.messages.errors import UserError
 
 log = logging.getLogger(__name__)
 BLOCK_CHARACTERS = 2**19  # stored positions depend on this and on the order below: a change needs a new format version

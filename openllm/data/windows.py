@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from openllm.data.passages import Passage
-from openllm.errors import UserError
+from openllm.messages.errors import UserError
 
 log = logging.getLogger(__name__)
 IGNORED = -1

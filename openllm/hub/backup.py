@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from openllm.hub import destination
+from openllm.hub import repos
 from openllm.hub.client import commit, files_under, whoami
 from openllm.hub.download import pin
 
@@ -10,7 +10,7 @@ from openllm.hub.download import pin
 def upload(paths: list[str], model_repo: str, run_id: str) -> str:
     """Returns the copy's name, pinned to its commit. The run's id keeps it apart from the user's other datasets."""
     repo_id = f"{whoami()['name']}/{model_repo.split('/')[1][:80].rstrip('-.')}-data-{run_id[:6]}"
-    destination.create(repo_id, public=False, kind="dataset")
+    repos.create(repo_id, public=False, kind="dataset")
     files: dict[str, Path | bytes] = {}
     for number, path in enumerate(map(Path, paths)):
         inside = files_under(path) if path.is_dir() else {"": path}

@@ -13,11 +13,11 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 from pydantic import BaseModel
 
-from openllm import wording
-from openllm.errors import UsageError, UserError
 from openllm.hub.client import HubError, whoami
 from openllm.hub.download import peek
-from openllm.storage import read_versioned, write_versioned
+from openllm.messages import wording
+from openllm.messages.errors import UsageError, UserError
+from openllm.system.storage import read_versioned, write_versioned
 
 FILE = "budget.json"
 STORAGE_VARIABLE = "OPENLLM_HUB_STORAGE_GB"

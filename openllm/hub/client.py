@@ -22,8 +22,8 @@ from huggingface_hub.utils import tqdm as hub_tqdm
 from huggingface_hub.utils._http import default_client_factory
 from tqdm import tqdm
 
-from openllm import wording
-from openllm.errors import UserError, first_line
+from openllm.messages import wording
+from openllm.messages.errors import UserError, first_line
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from huggingface_hub import HfApi, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from openllm.errors import UserError
 from openllm.hub.client import HubError, call
-from openllm.storage import FORMAT_VERSION, check_version
+from openllm.messages.errors import UserError
+from openllm.system.storage import FORMAT_VERSION, check_version
 
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
 MODEL_NAME = re.compile(rf"(?P<repo>{REPO_ID})(@(?P<revision>\w[\w./-]*))?", re.ASCII)

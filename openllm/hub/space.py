@@ -9,9 +9,9 @@ import yaml
 from huggingface_hub import HfApi, SpaceHardware, get_token
 
 import openllm
-from openllm.errors import UsageError, UserError
-from openllm.hub import destination
+from openllm.hub import repos
 from openllm.hub.client import HubError, call, commit, files_under, url_of
+from openllm.messages.errors import UsageError, UserError
 
 log = logging.getLogger(__name__)
 PACKAGE = Path(openllm.__file__).parent
@@ -52,7 +52,7 @@ def check_is_ours(space_id: str) -> None:
         if error.not_found:
             return
         raise
-    if "openllm/__init__.py" not in held and held - destination.BLANK_REPO:
+    if "openllm/__init__.py" not in held and held - repos.BLANK_REPO:
         raise UserError(f"The Space {space_id} holds another app. Choose another name, or pass --overwrite.")
 
 
@@ -86,7 +86,7 @@ def deploy(
     visibility: Literal["private", "protected", "public"] | None = None,
 ) -> str:
     """Returns the Space's address. Whatever is not given stays as the Space has it."""
-    destination.check_token(space_id)
+    repos.check_token(space_id)
     if hardware:
         check_hardware(hardware)
     if not overwrite:

@@ -8,46 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from openllm.storage import write_json
-
-LICENCE_FILES = ("LICEN[CS]E*", "licen[cs]e*", "Licen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "*USE_POLICY*")
-# A list of what to keep, since a local folder may hold anything, and a trainer's logs would describe another model.
-MODEL_FILES = ("config.json", "generation_config.json", "*processor*.json", "audio_tokenizer_config.json")
-TOKENIZER_FILES = (
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.spm",
-    "*.tiktoken",
-    "chat_template.*",
-    "additional_chat_templates/*",
-)
-Files = Mapping[str, bytes]
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
-
-
-def amend(path: Path, changes: Mapping[str, Any], dropped: tuple[str, ...] = ()) -> None:
-    """Change a JSON file, or make it. If it says so already, its bytes stay."""
-    stored = json.loads(path.read_bytes()) if path.exists() else {}
-    wanted = {key: value for key, value in merged(stored, changes).items() if key not in dropped}
-    if wanted != stored:
-        write_json(path, wanted)
-
-
-def merged(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(stored)
-    for key, value in changes.items():
-        is_inner_config = key.endswith("_config") and isinstance(value, dict) and isinstance(stored.get(key), dict)
-        result[key] = merged(stored[key], value) if is_inner_config else value
-    return result
+from openllm.system.storage import amend_json, merged
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,7 +24,7 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str
 def amend_config(folder: Path, changes: Mapping[str, Any]) -> None:
     path = folder / "config.json"
     stored = json.loads(path.read_bytes()) if path.exists() else {}
-    amend(path, with_older_names(merged(stored, changes)))
+    amend_json(path, with_older_names(merged(stored, changes)))
 
 
 def with_older_names(config: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +53,7 @@ def amend_generation_config(folder: Path, stop_tokens: list[int], base_is_ours: 
     known = as_list(stored.get("eos_token_id"))
     missing = [token for token in stop_tokens if token not in known]
     # Release 1.0.0 wrote a max_new_tokens, which vLLM takes as a limit on every reply.
-    amend(path, {"eos_token_id": missing + known} if missing else {}, ("max_new_tokens",) if base_is_ours else ())
+    amend_json(path, {"eos_token_id": missing + known} if missing else {}, ("max_new_tokens",) if base_is_ours else ())
 
 
 def as_list(tokens: int | list[int] | None) -> list[int]:

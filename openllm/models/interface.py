@@ -3,31 +3,23 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from openllm.data import windows
 from openllm.data.windows import IGNORED, Encoder, Sequence
+from openllm.hub.model_files import Licence
 from openllm.models import companions
-from openllm.models.companions import Files
-from openllm.models.device import to_device
-from openllm.models.locate import Licence
-from openllm.models.loss import fused_loss, fused_token_scores, token_scores
+from openllm.models.kernels.loss import fused_loss, fused_token_scores, token_scores
+from openllm.system.device import to_device
+from openllm.system.storage import Files, write_files
+from openllm.tokenizers.interface import Tokenizer
 
 ACTIVATIONS_PER_LAYER = 20  # numbers that a layer computes, per token and unit of width
 LONGEST_EVALUATED = 8192  # tokens in one window, for bases whose context would not fit in memory
-
-
-class Tokenizer(windows.Tokenizer, Protocol):
-    size: int
-    has_chat_template: bool
-
-    def save(self, folder: Path, context: int) -> None:
-        """Write it as others load it. Call this after the model's config.json is written."""
 
 
 @dataclass
@@ -88,7 +80,7 @@ class LanguageModel(nn.Module, ABC):
         """Write the model and its tokenizer as others load them."""
         if with_weights:
             self.save_weights(folder, steps)
-        companions.write_files(folder, self.origin.model_files)
+        write_files(folder, self.origin.model_files)
         companions.amend_config(folder, self.config_changes(steps))
         companions.amend_generation_config(folder, [self.tokenizer.eos], self.origin.is_ours)
         self.tokenizer.save(folder, self.context)

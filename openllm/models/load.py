@@ -10,19 +10,21 @@ from typing import Any
 
 import torch
 
-from openllm import hosting, machine, wording
-from openllm.config import Settings
 from openllm.data.windows import Encoder
-from openllm.errors import UserError
-from openllm.models import layouts
-from openllm.models.auto_tokenizer import AutoTokenizer
-from openllm.models.companions import MODEL_FILES
-from openllm.models.device import check_room_to_train
-from openllm.models.gpt import SHAPES, GPTConfig, GPTModel
-from openllm.models.interface import LanguageModel, Origin, Tokenizer
-from openllm.models.locate import SMALL_FILES, Licence, ModelFiles, locate
-from openllm.models.native import NativeModel
-from openllm.models.pieces import PieceTokenizer
+from openllm.hub.model_files import MODEL_FILES, SMALL_FILES, Licence, ModelFiles, locate
+from openllm.messages import wording
+from openllm.messages.errors import UserError
+from openllm.models.interface import LanguageModel, Origin
+from openllm.models.native import layouts
+from openllm.models.native.gpt import SHAPES, GPTConfig, GPTModel
+from openllm.models.native.model import NativeModel
+from openllm.runs import hosting
+from openllm.settings.asked import Settings
+from openllm.system import machine
+from openllm.system.device import check_room_to_train
+from openllm.tokenizers.auto import AutoTokenizer
+from openllm.tokenizers.interface import Tokenizer
+from openllm.tokenizers.pieces import PieceTokenizer
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -161,7 +163,7 @@ def load_pretrained(
 
 def load_adapted(adapter: ModelFiles, settings: Settings, device: torch.device) -> LanguageModel:
     """An adapter named as a base stands for its own base with the adapter folded in."""
-    from openllm.models import adapters
+    from openllm.models.methods import adapters
 
     config = adapter.json("adapter_config.json")
     base = "@".join(filter(None, (config.get("base_model_name_or_path"), config.get("revision"))))

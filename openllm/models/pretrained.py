@@ -12,12 +12,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from openllm.config import Settings
 from openllm.data.windows import Sequence, Window
-from openllm.errors import UserError, first_line
+from openllm.messages.errors import UserError, first_line
 from openllm.models import companions
-from openllm.models.device import choose_dtype, to_device
-from openllm.models.interface import LanguageModel, Origin, Tokenizer
+from openllm.models.interface import LanguageModel, Origin
+from openllm.settings.asked import Settings
+from openllm.system.device import choose_dtype, to_device
+from openllm.tokenizers.interface import Tokenizer
 
 log = logging.getLogger(__name__)
 CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import yaml
 
-from openllm.config import DATA_SETTINGS, MODEL_SETTINGS, Settings
 from openllm.hub.download import DATASET_NAME, MODEL_NAME
 from openllm.results.result import Result
 from openllm.results.scores import perplexity
 from openllm.results.verdict import Change
+from openllm.settings.asked import DATA_SETTINGS, MODEL_SETTINGS, Settings
 
 PLOT = "loss.png"
 CURVE_LABELS = {"loss": "training", "eval_loss": "held-out", "retain_loss": "earlier text"}

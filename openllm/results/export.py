@@ -8,15 +8,14 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from openllm.config import Settings
-from openllm.errors import UserError, first_line
-from openllm.models import companions
-from openllm.models.device import check_room_to_train
+from openllm.hub.model_files import LINEAGE_FILE, locate
+from openllm.messages.errors import UserError, first_line
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
-from openllm.models.locate import LINEAGE_FILE, locate
-from openllm.models.methods import trained_weights
-from openllm.storage import atomic_folder, write_versioned
+from openllm.models.methods.choice import trained_weights
+from openllm.settings.asked import Settings
+from openllm.system.device import check_room_to_train
+from openllm.system.storage import atomic_folder, write_files, write_versioned
 
 LARGEST_REHEARSED = 2 * 10**8  # weights
 
@@ -69,9 +68,9 @@ def needs_reloading(model: LanguageModel) -> bool:
 
 def write_model(folder: Path, model: LanguageModel, adapter: Any, steps: int) -> None:
     """With `adapter`, that alone; else the whole model."""
-    companions.write_files(folder, model.origin.licence_files)
+    write_files(folder, model.origin.licence_files)
     if adapter:
-        from openllm.models import adapters
+        from openllm.models.methods import adapters
 
         adapters.save(model, adapter, folder)
     else:
@@ -83,7 +82,7 @@ def merge(settings: Settings, adapter_names: list[str], output: Path) -> None:
     """Fold adapters into the base, in order."""
     from huggingface_hub import metadata_save
 
-    from openllm.models import adapters
+    from openllm.models.methods import adapters
 
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} is not an empty folder, and would be replaced. Choose another --output.")

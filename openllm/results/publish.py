@@ -2,13 +2,14 @@
 
 import logging
 
-from openllm.config import Settings
-from openllm.errors import UserError
-from openllm.hub import branch, destination
+from openllm.hub import repos
 from openllm.hub.client import commit, files_under, url_of
+from openllm.messages.errors import UserError
 from openllm.results.card import write_card
 from openllm.results.result import Result
-from openllm.run import Run
+from openllm.runs import branch, destination
+from openllm.runs.folder import Run
+from openllm.settings.asked import Settings
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
             raise UserError(f"The run in {run.path} has no model yet. Resume it, and let it finish or stop it.")
         name = destination.automatic_name(result.family, result.base_steps, settings)
         repo_id = destination.choose(push_to or settings.push_to or "auto", name, record.run_id, overwrite)
-        destination.create(repo_id, public or settings.public)
+        repos.create(repo_id, public or settings.public)
         earlier_repo, settings = settings.push_to, settings.but(push_to=repo_id)
         message = f"The model of step {result.step:,} is on the Hub: {upload_model(run, result, settings)}"
         record.state = "completed" if result.is_final else "stopped"
@@ -44,4 +45,4 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
         except UserError as error:
             log.warning(f"The model is published, but not its checkpoint. {error}")
         if public:
-            destination.make_public(repo_id)
+            repos.make_public(repo_id)

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from openllm.results.verdict import Verdict
-from openllm.run import Run
-from openllm.storage import read_versioned, write_versioned
+from openllm.runs.folder import Run
+from openllm.system.storage import read_versioned, write_versioned
 
 
 class Sample(BaseModel):

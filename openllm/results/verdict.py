@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from openllm.config import Settings
 from openllm.results.scores import Score, Scorecard, perplexity
+from openllm.settings.asked import Settings
 
 FEWEST_PASSAGES = 5
 NEGLIGIBLE = 0.01  # a rise in loss of less than 1% of perplexity is not called forgetting or overfitting

@@ -4,14 +4,14 @@ import logging
 
 from filelock import FileLock
 
-from openllm import cluster
-from openllm.config import Settings
-from openllm.errors import UserError
-from openllm.models.locate import demo_folder
-from openllm.optim import learning_rate_at
+from openllm.hub.model_files import demo_folder
+from openllm.messages.errors import UserError
 from openllm.results.export import write_model
-from openllm.run import Record
-from openllm.storage import atomic_folder
+from openllm.runs.folder import Record
+from openllm.settings.asked import Settings
+from openllm.system import cluster
+from openllm.system.storage import atomic_folder
+from openllm.training.optimizers import learning_rate_at
 from openllm.training.prepare import prepare
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,9 @@ def make_base_if_named(settings: Settings) -> None:
         if cluster.size() > 1:
             raise UserError("The demo base is made by a single process. Run `openllm-space demo` once first.")
         log.info("Making the tiny demo base from the docstrings of Python's library.")
-        parts = prepare(BASE, Record())
+        prepared = prepare(BASE, Record())
         for step in range(BASE.steps):
-            parts.learner.step(parts.batches.next_step(), learning_rate_at(step, parts.settings))
-        parts.learner.model.network.config.model_name = "gpt-demo"
+            prepared.learner.step(prepared.batches.next_step(), learning_rate_at(step, prepared.settings))
+        prepared.learner.model.network.config.model_name = "gpt-demo"
         with atomic_folder(folder) as draft:
-            write_model(draft, parts.learner.model, None, BASE.steps)
+            write_model(draft, prepared.learner.model, None, BASE.steps)

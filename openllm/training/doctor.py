@@ -9,17 +9,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
+from torch import Tensor
 
 import openllm
-from openllm.config import Settings
-from openllm.errors import explain, first_line
-from openllm.generate import Sampling, new_tokens
-from openllm.models import attention, device
+from openllm.messages.errors import explain, first_line
+from openllm.models.generate import Sampling, new_tokens
+from openllm.models.kernels import attention
 from openllm.models.load import load_base
-from openllm.run import Record, Run
+from openllm.runs import checkpoint
+from openllm.runs.folder import Record, Run
+from openllm.settings.asked import Settings
+from openllm.system import device
 from openllm.training import trials
 from openllm.training.prepare import prepare
 from openllm.training.resume import resume
@@ -47,8 +51,17 @@ TINY = Settings(
 )
 TIMED = Settings(base="scratch", data=("sample",), vocab_size=4000, accumulation=1)
 HEAD_SIZES = (16, 12)  # FlashAttention takes the first and refuses the second
-TOLERANCES = {"fp32": 0.005, "bf16": 0.05, "fp16": 0.01}  # fp32 on CUDA is TF32
 LIBRARIES = ("torch", "transformers", "peft", "huggingface_hub")
+
+
+class Tolerance(NamedTuple):
+    loss: float
+    gradient: float  # as a share of its length
+
+
+EXACT = Tolerance(0, 0)
+# On CUDA, fp32 products are rounded to TF32.
+TOLERANCES = {"fp32": Tolerance(0.002, 0.03), "bf16": Tolerance(0.02, 0.1), "fp16": Tolerance(0.005, 0.03)}
 
 
 def doctor(device_name: str) -> dict[str, Any]:
@@ -102,7 +115,7 @@ def check_run(settings: Settings, folder: Path) -> Iterator[dict[str, Any]]:
     start(settings.but(steps=STEPS // 2, output=str(folder / "resumed")))
     resumed = resume(str(folder / "resumed"), None, {"steps": STEPS})
     exact = settings.device == "cpu"  # a GPU sums in no fixed order
-    yield compared("a saved run resumes as an unbroken one goes on", resumed, unbroken, 0 if exact else tolerance)
+    yield compared("a saved run resumes as an unbroken one goes on", resumed, unbroken, EXACT if exact else tolerance)
 
     model = load_base(Settings(base=str(folder / "unbroken")))
     prompt, sampling = [model.tokenizer.bos], Sampling(max_new_tokens=8, temperature=1)
@@ -111,27 +124,32 @@ def check_run(settings: Settings, folder: Path) -> Iterator[dict[str, Any]]:
     yield {"name": "the saved model samples as on the CPU", "ok": found == expected, "detail": f"tokens {found}"}
 
 
-def compared(name: str, run: Run | None, other: Run | None, tolerance: float) -> dict[str, Any]:
-    gaps = [abs(ours - theirs) for ours, theirs in zip(figures_of(run), figures_of(other), strict=True)]
-    detail = f"losses and log gradient norms differ by {max(gaps):.2g}; {tolerance:g} is allowed"
-    return {"name": name, "ok": all(gap <= tolerance for gap in gaps), "detail": detail}
+def compared(name: str, run: Run | None, other: Run | None, tolerance: Tolerance) -> dict[str, Any]:
+    assert run and other
+    losses = [abs(ours - theirs) for ours, theirs in zip(losses_of(run), losses_of(other), strict=True)]
+    pairs = zip(mean_gradients_of(run), mean_gradients_of(other), strict=True)
+    gradients = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs]
+    holds = all(gap <= tolerance.loss for gap in losses) and all(gap <= tolerance.gradient for gap in gradients)
+    detail = f"losses differ by up to {max(losses):.2g}, and gradients by up to {max(gradients):.1%}"
+    return {"name": name, "ok": holds, "detail": detail}
 
 
-def figures_of(run: Run | None) -> Iterator[float]:
-    """A wrong kernel shows in the gradient long before it shows in the loss. A skipped step has neither."""
-    assert run
-    for line in map(json.loads, run.metrics_path.read_text().splitlines()):
-        if "eval_loss" in line:
-            yield line["eval_loss"]
-        else:
-            yield line["loss"] or math.inf
-            yield math.log(line["grad_norm"] or math.inf)
+def losses_of(run: Run) -> list[float]:
+    """A skipped step counts as an infinite loss."""
+    lines = map(json.loads, run.metrics_path.read_text().splitlines())
+    return [line.get("loss") or line.get("eval_loss") or math.inf for line in lines]
+
+
+def mean_gradients_of(run: Run) -> list[Tensor]:
+    """Of each weight, as AdamW keeps them. A wrong kernel shows there long before it shows in the loss."""
+    state = safetensors.torch.load_file(checkpoint.folder_for(run, STEPS) / checkpoint.OPTIMIZER)
+    return [tensor for name, tensor in sorted(state.items()) if name.endswith("/exp_avg")]
 
 
 def check_speed(settings: Settings) -> Iterator[dict[str, Any]]:
-    parts = prepare(settings.but(batch_size=2 if settings.device == "cpu" else 32), Record())
-    speed = round(parts.batches.next_step().tokens / trials.seconds_per_step(parts.learner, parts.batches))
-    weights = sum(weight.numel() for weight in parts.learner.model.parameters())
+    prepared = prepare(settings.but(batch_size=2 if settings.device == "cpu" else 32), Record())
+    speed = round(prepared.batches.next_step().tokens / trials.seconds_per_step(prepared.learner, prepared.batches))
+    weights = sum(weight.numel() for weight in prepared.learner.model.parameters())
     name = f"a model of {weights / 1e6:.0f} million weights trains"
     yield {"name": name, "ok": True, "detail": f"{speed:,} tokens/s", "tokens_per_second": speed}
 

@@ -2,35 +2,35 @@
 
 from typing import Any, Literal
 
-from openllm import machine
-from openllm.checkpoint import Checkpoint
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
-from openllm.models.pieces import PieceTokenizer
 from openllm.results import card, export
 from openllm.results.result import Result, Sample
 from openllm.results.verdict import judge
-from openllm.run import Run
-from openllm.storage import atomic_folder
-from openllm.training.examiner import SAMPLE_PROMPTS, samples
-from openllm.training.prepare import Parts, assemble
+from openllm.runs.checkpoint import Checkpoint
+from openllm.runs.folder import Run
+from openllm.system import machine
+from openllm.system.storage import atomic_folder
+from openllm.tokenizers.pieces import PieceTokenizer
+from openllm.training.evaluator import SAMPLE_PROMPTS, samples
+from openllm.training.prepare import Prepared, assemble
 
 
-def model_to_export(parts: Parts) -> tuple[LanguageModel, Any]:
+def model_to_export(prepared: Prepared) -> tuple[LanguageModel, Any]:
     """The model in memory, unless it is sharded, or held in fewer bits and about to be merged."""
-    settings, model = parts.settings, parts.learner.model
-    if not parts.learner.sharded and (export.stays_adapter(model, settings) or not export.needs_reloading(model)):
-        return model, parts.adapter
+    settings, model = prepared.settings, prepared.learner.model
+    if not prepared.learner.sharded and (export.stays_adapter(model, settings) or not export.needs_reloading(model)):
+        return model, prepared.adapter
     whole = settings.but(quantize="none", precision="fp32")
-    return assemble(None if settings.is_new else load_base(whole), whole, parts.learned_tokenizer)
+    return assemble(None if settings.is_new else load_base(whole), whole, prepared.learned_tokenizer)
 
 
-def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str], is_final: bool) -> Result:
-    settings, scorecard = parts.settings, parts.examiner.scorecard
+def export_best(run: Run, prepared: Prepared, saved: Checkpoint, warnings: list[str], is_final: bool) -> Result:
+    settings, scorecard = prepared.settings, prepared.evaluator.scorecard
     assert scorecard.best
-    parts.learner.restart()  # drops the optimizer's state, so that the export never sets the peak
+    prepared.learner.restart()  # drops the optimizer's state, so that the export never sets the peak
     machine.release_freed_memory()
-    model, adapter = model_to_export(parts)
+    model, adapter = model_to_export(prepared)
     export.load_trained(model, saved.weights_of(scorecard.best.step))
     if adapter and not export.stays_adapter(model, settings):
         adapter.merge_and_unload()
@@ -54,7 +54,7 @@ def export_best(run: Run, parts: Parts, saved: Checkpoint, warnings: list[str], 
                 prompt=prompt,
                 before=before.get(prompt),
                 after=text,
-                may_be_private=parts.corpus.may_quote_private_text(text),
+                may_be_private=prepared.corpus.may_quote_private_text(text),
             )
             for prompt, text in zip(SAMPLE_PROMPTS, samples(model), strict=True)
         ],

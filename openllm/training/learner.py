@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openllm import cluster
-from openllm.config import Settings
 from openllm.data.stream import Step
 from openllm.data.windows import Window
-from openllm.errors import UserError
-from openllm.models.device import autocast, choose_dtype, is_out_of_memory
+from openllm.messages.errors import UserError
 from openllm.models.interface import LanguageModel
-from openllm.models.methods import trained_weights
-from openllm.optim import make_optimizer
+from openllm.models.methods.choice import trained_weights
+from openllm.settings.asked import Settings
+from openllm.system import cluster
+from openllm.system.device import autocast, choose_dtype, is_out_of_memory
+from openllm.training.optimizers import make_optimizer
 
 log = logging.getLogger(__name__)
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_SCALE = 2.0**14, 500

@@ -2,16 +2,16 @@
 
 import logging
 
-from openllm import cluster
 from openllm.data.advice import MANY_PASSES, warn_of_passes
 from openllm.data.stream import Batches, Step
-from openllm.errors import UserError
-from openllm.models.device import peak_memory_bytes
-from openllm.optim import learning_rate_at
-from openllm.progress import Progress
-from openllm.training.examiner import DivergedError
+from openllm.messages.errors import UserError
+from openllm.runs.progress import Progress
+from openllm.system import cluster
+from openllm.system.device import peak_memory_bytes
+from openllm.training.evaluator import DivergedError
 from openllm.training.learner import Learner
-from openllm.training.prepare import Parts
+from openllm.training.optimizers import learning_rate_at
+from openllm.training.prepare import Prepared
 from openllm.training.saver import Saver
 from openllm.training.stopping import Stop
 
@@ -19,22 +19,22 @@ log = logging.getLogger(__name__)
 MOST_BAD_STEPS = 10
 
 
-def train(parts: Parts, saver: Saver, progress: Progress, stop: Stop) -> bool:
+def train(prepared: Prepared, saver: Saver, progress: Progress, stop: Stop) -> bool:
     """Returns whether the run came to its end, rather than being stopped."""
-    settings, learner, examiner = parts.settings, parts.learner, parts.examiner
+    settings, learner, evaluator = prepared.settings, prepared.learner, prepared.evaluator
     if learner.steps_done == 0:
-        progress.record(examiner.examine(learner.model, 0))
-    while learner.steps_done < settings.steps and not examiner.out_of_patience(settings.patience):
-        batch = next_batch(parts.batches, saver, stop)
+        progress.record(evaluator.examine(learner.model, 0))
+    while learner.steps_done < settings.steps and not evaluator.out_of_patience(settings.patience):
+        batch = next_batch(prepared.batches, saver, stop)
         if batch is None:
             return False
         line = learner.step(batch, learning_rate_at(learner.steps_done, settings))
         step = learner.steps_done
         progress.record(line, peak_memory_bytes(learner.device))
-        note_pass(batch.epoch + 1, parts.batches, progress)
+        note_pass(batch.epoch + 1, prepared.batches, progress)
         check_health(learner)
         if step % settings.eval_every == 0 or step == settings.steps:
-            progress.record(examiner.examine(learner.model, step))
+            progress.record(evaluator.examine(learner.model, step))
         if saver.is_due(step):
             saver.save()
     return True

@@ -5,14 +5,13 @@ from typing import Any
 
 import psutil
 
-from openllm import cluster, machine
-from openllm.config import Settings
-from openllm.hub import destination
-from openllm.models import device
-from openllm.progress import Progress
-from openllm.run import Record
+from openllm.runs import destination
+from openllm.runs.folder import Record
+from openllm.runs.progress import Progress
+from openllm.settings.asked import Settings
+from openllm.system import cluster, device, machine
 from openllm.training import demo, trials
-from openllm.training.prepare import Parts, passes_over_data, prepare
+from openllm.training.prepare import Prepared, passes_over_data, prepare
 from openllm.training.resources import state_copies, trained_bytes
 
 DISK_BYTES_PER_SECOND = 4e8  # assumed, since nothing may be written; saving is a small share of any run
@@ -23,17 +22,19 @@ USUAL_TRIALS = 3.5
 def plan(settings: Settings) -> dict[str, Any]:
     with cluster.joined(), Progress(None).listening() as progress:
         demo.make_base_if_named(settings)
-        parts = prepare(settings, Record())
-        settings, learner = parts.settings, parts.learner
+        prepared = prepare(settings, Record())
+        settings, learner = prepared.settings, prepared.learner
         repo_id = None
         if settings.push_to:
             name = destination.automatic_name(learner.model.origin.family, learner.model.origin.steps, settings)
-            repo_id = destination.choose(settings.push_to, name, parts.record.run_id, settings.overwrite)
+            repo_id = destination.choose(settings.push_to, name, prepared.record.run_id, settings.overwrite)
         preparing = time.time() - psutil.Process().create_time()
-        step = trials.seconds_per_step(learner, parts.batches)
-        seconds = preparing + running_seconds(parts, step, trials.seconds_per_evaluation(learner, parts.examiner))
-        passes = passes_over_data(parts.batches, settings)
-        drawn = [parts.batches.next_step().tokens for _ in range(min(settings.steps, 20))]
+        step = trials.seconds_per_step(learner, prepared.batches)
+        seconds = preparing + running_seconds(
+            prepared, step, trials.seconds_per_evaluation(learner, prepared.evaluator)
+        )
+        passes = passes_over_data(prepared.batches, settings)
+        drawn = [prepared.batches.next_step().tokens for _ in range(min(settings.steps, 20))]
     price, is_auto = machine.dollars_per_hour(), settings.learning_rate == "auto"
     return {
         "seconds": round(seconds, 1),
@@ -49,12 +50,12 @@ def plan(settings: Settings) -> dict[str, Any]:
     }
 
 
-def running_seconds(parts: Parts, step: float, evaluation: float) -> float:
-    settings = parts.settings
+def running_seconds(prepared: Prepared, step: float, evaluation: float) -> float:
+    settings = prepared.settings
     steps = settings.steps + USUAL_TRIALS * trials.trial_steps(settings) * (settings.learning_rate == "auto")
     evaluations = 1 + -(-settings.steps // settings.eval_every)
     saves = max(
         settings.steps / min(settings.save_every, settings.eval_every), steps * step / 60 / settings.save_minutes
     )
-    written = trained_bytes(parts.learner.model) * (max(saves, 1) * (1 + state_copies(settings)) + 2)
+    written = trained_bytes(prepared.learner.model) * (max(saves, 1) * (1 + state_copies(settings)) + 2)
     return steps * step + evaluations * evaluation + written / DISK_BYTES_PER_SECOND + EXPORT_SECONDS

@@ -1,4 +1,4 @@
-"""From settings to the parts that the loop needs. Whatever can go wrong should go wrong here, before step 1."""
+"""From settings to the prepared that the loop needs. Whatever can go wrong should go wrong here, before step 1."""
 
 import logging
 import math
@@ -7,29 +7,31 @@ from typing import Any, NamedTuple
 
 import torch
 
-from openllm import checkpoint, cluster
-from openllm.checkpoint import Checkpoint
-from openllm.config import Settings
 from openllm.data.advice import warn_of_passes
 from openllm.data.corpus import Corpus, with_row_formats
 from openllm.data.stream import Batches
-from openllm.errors import UserError
-from openllm.models import vocabulary
-from openllm.models.device import choose_device, choose_dtype
-from openllm.models.gpt import SHAPES
+from openllm.hub.model_files import locate
+from openllm.messages.errors import UserError
 from openllm.models.interface import LanguageModel
 from openllm.models.load import check_chat_template, load_base, new_model
-from openllm.models.locate import locate
-from openllm.models.methods import add_embedding_noise, apply_method
-from openllm.models.native import NativeModel
-from openllm.models.pieces import PieceTokenizer
-from openllm.optim import default_warmup
+from openllm.models.methods.choice import add_embedding_noise, apply_method
+from openllm.models.methods.new_tokens import adopt_tokenizer
+from openllm.models.native.gpt import SHAPES
+from openllm.models.native.model import NativeModel
 from openllm.results import export
 from openllm.results.scores import Scorecard
-from openllm.run import Record
+from openllm.runs import checkpoint
+from openllm.runs.checkpoint import Checkpoint
+from openllm.runs.folder import Record
+from openllm.settings.asked import Settings
+from openllm.system import cluster
+from openllm.system.device import choose_device, choose_dtype
+from openllm.tokenizers import vocabulary
+from openllm.tokenizers.pieces import PieceTokenizer
 from openllm.training import trials
-from openllm.training.examiner import Examiner, evaluation_budget
+from openllm.training.evaluator import Evaluator, evaluation_budget
 from openllm.training.learner import Learner
+from openllm.training.optimizers import default_warmup
 from openllm.training.resources import fitting_pass_size, fitting_window
 
 log = logging.getLogger(__name__)
@@ -38,18 +40,18 @@ COMPILE_FROM_OPERATIONS = 1e17  # about five minutes of an H100; on a shorter ru
 EXACT_EPOCH_BLOCKS = 20
 
 
-class Parts(NamedTuple):
+class Prepared(NamedTuple):
     settings: Settings
     record: Record
     corpus: Corpus
     learner: Learner
     batches: Batches
-    examiner: Examiner
+    evaluator: Evaluator
     adapter: Any
     learned_tokenizer: bytes | None
 
 
-def prepare(settings: Settings, record: Record, stored: Checkpoint | None = None) -> Parts:
+def prepare(settings: Settings, record: Record, stored: Checkpoint | None = None) -> Prepared:
     """Everything but the Hub and the trials for an automatic learning rate, on which `plan` must not spend."""
     device = choose_device(settings.device)
     choose_dtype(settings.precision, device)  # to refuse it before anything is loaded
@@ -81,17 +83,17 @@ def prepare(settings: Settings, record: Record, stored: Checkpoint | None = None
     sets = corpus.test_sets(settings, model.test_encoder(chat), evaluation_budget(settings, sequences))
     batches = corpus.batches(settings, model.encoder(length, chat), sets, sequences)
     corpus.report(settings, model.tokenizer)
-    examiner = Examiner(sets, Scorecard(**stored.state["scorecard"]) if stored else Scorecard(), length, pass_size)
+    evaluator = Evaluator(sets, Scorecard(**stored.state["scorecard"]) if stored else Scorecard(), length, pass_size)
     if base and not stored:
-        examiner.meet_base(model, load_base(settings).place(device) if settings.add_tokens else None)
+        evaluator.meet_base(model, load_base(settings).place(device) if settings.add_tokens else None)
 
     speed_up(model, settings, device, sequences)
     learner = Learner(model, settings, device, pass_size)
-    settings = resolve_length(settings, learner, batches, examiner)
+    settings = resolve_length(settings, learner, batches, evaluator)
     if stored:
         restore(stored, learner, batches)
     warn_of_passes(passes_over_data(batches, settings) or 0)
-    return Parts(settings, record, corpus, learner, batches, examiner, adapter, tokenizer)
+    return Prepared(settings, record, corpus, learner, batches, evaluator, adapter, tokenizer)
 
 
 def resolve_early(settings: Settings, base: LanguageModel | None) -> Settings:
@@ -126,7 +128,7 @@ def assemble(base: LanguageModel | None, settings: Settings, tokenizer: bytes | 
     """The model as it is at step 0, and its adapter if it has one."""
     model = base or new_model(settings, PieceTokenizer(tokenizer or b""))
     if tokenizer and isinstance(base, NativeModel):
-        vocabulary.adopt_tokenizer(base, PieceTokenizer(tokenizer))
+        adopt_tokenizer(base, PieceTokenizer(tokenizer))
     return model, apply_method(model, settings)
 
 
@@ -161,14 +163,14 @@ def passes_over_data(batches: Batches, settings: Settings) -> float | None:
     return settings.steps / per_pass if per_pass else None
 
 
-def resolve_length(settings: Settings, learner: Learner, batches: Batches, examiner: Examiner) -> Settings:
+def resolve_length(settings: Settings, learner: Learner, batches: Batches, evaluator: Evaluator) -> Settings:
     steps = settings.steps
     if settings.epochs:
         if (per_pass := steps_per_pass(batches, settings, EXACT_EPOCH_BLOCKS)) is None:
             raise UserError("--epochs needs the data's size, and a stream has none. Use --steps, or --max-documents.")
         steps = max(1, math.ceil(settings.epochs * per_pass))
     if settings.minutes:
-        step, evaluation = trials.seconds_per_step(learner, batches), trials.seconds_per_evaluation(learner, examiner)
+        step, evaluation = trials.seconds_per_step(learner, batches), trials.seconds_per_evaluation(learner, evaluator)
         steps = max(1, int((60 * settings.minutes - 2 * evaluation) / (step + evaluation / settings.eval_every)))
     if settings.epochs or settings.minutes:
         log.info(f"That comes to {steps:,} steps.")

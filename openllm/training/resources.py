@@ -6,14 +6,15 @@ from pathlib import Path
 
 import torch
 
-from openllm import cluster, wording
-from openllm.checkpoint import KEPT
-from openllm.config import Settings
-from openllm.errors import UserError
-from openllm.models.device import choose_dtype, free_memory_bytes
+from openllm.messages import wording
+from openllm.messages.errors import UserError
 from openllm.models.interface import ACTIVATIONS_PER_LAYER, LanguageModel
-from openllm.models.loss import CPU_ROWS
-from openllm.models.methods import trained_weights
+from openllm.models.kernels.loss import CPU_ROWS
+from openllm.models.methods.choice import trained_weights
+from openllm.runs.checkpoint import KEPT
+from openllm.settings.asked import Settings
+from openllm.system import cluster
+from openllm.system.device import choose_dtype, free_memory_bytes
 
 log = logging.getLogger(__name__)
 # On a CPU a pass gains no speed beyond the larger of these, and only takes more memory.

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from openllm import hosting
-from openllm.config import DATA_SETTINGS, Settings, flag
-from openllm.errors import UsageError, UserError
-from openllm.hub import backup, branch, destination
+from openllm.hub import backup, repos
 from openllm.hub.client import HubError
 from openllm.hub.download import MODEL_NAME
-from openllm.run import Record, Run
+from openllm.messages.errors import UsageError, UserError
+from openllm.runs import branch, destination, hosting
+from openllm.runs.folder import Record, Run
+from openllm.settings.asked import DATA_SETTINGS, Settings, flag
 from openllm.training.start import follow, is_main, work
 
 log = logging.getLogger(__name__)
@@ -87,11 +87,11 @@ def rejoin_repo(run: Run, settings: Settings, record: Record, is_new: bool, chan
     """Prove again that the upload can succeed. The marker is written before anything could crash, to count the try."""
     repo_id = str(settings.push_to)
     try:
-        destination.check_name(repo_id)
-        destination.check_token(repo_id)
+        repos.check_name(repo_id)
+        repos.check_token(repo_id)
         if not destination.is_free(repo_id, record.run_id):
             raise UserError(f"{repo_id} now holds another model. Resume with --push-to and another name, or none.")
-        destination.create(repo_id, settings.public)
+        repos.create(repo_id, settings.public)
         if not is_new and branch.read_marker(repo_id) and branch.uploaded_step(repo_id) > steps_on_disk(run):
             log.info(f"{repo_id} has a later checkpoint than this folder, so the run goes on from that.")
             ahead, _ = branch.download_run(repo_id, run)

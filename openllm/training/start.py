@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from openllm.config import Settings
-from openllm.errors import explain, first_line
-from openllm.hub import branch, destination
+from openllm.hub import repos
 from openllm.hub.client import HubError, causes
-from openllm.progress import Progress
-from openllm.run import Record, Run
+from openllm.messages.errors import explain, first_line
+from openllm.runs import branch, destination
+from openllm.runs.folder import Record, Run
+from openllm.runs.progress import Progress
+from openllm.settings.asked import Settings
 from openllm.training.stopping import Stop, StoppedEarly
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def follow() -> Run | None:
 def start(settings: Settings) -> Run | None:
     """Run a new job in the foreground. Returns its folder, in the main process."""
     if settings.push_to not in (None, "auto"):
-        destination.check_name(str(settings.push_to))
+        repos.check_name(str(settings.push_to))
     if not is_main():
         return follow()
     run = Run(settings.output) if settings.output else Run.new()

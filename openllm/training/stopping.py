@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from openllm.run import Run
+from openllm.runs.folder import Run
 
 POLL_SECONDS = 0.1
 

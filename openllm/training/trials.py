@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
-from openllm import cluster
-from openllm.config import Settings
 from openllm.data.stream import Batches
-from openllm.models.device import autocast
-from openllm.optim import learning_rate_at
-from openllm.training.examiner import Examiner
+from openllm.settings.asked import Settings
+from openllm.system import cluster
+from openllm.system.device import autocast
+from openllm.training.evaluator import Evaluator
 from openllm.training.learner import Learner
+from openllm.training.optimizers import learning_rate_at
 
 log = logging.getLogger(__name__)
 TIMING_SECONDS, MOST_TIMED_STEPS = 5, 50
@@ -56,26 +56,26 @@ def seconds_per_step(learner: Learner, batches: Batches) -> float:
     return cluster.from_main(lambda: statistics.fmean(times[1:]))  # the first pays for memory that the rest reuse
 
 
-def seconds_per_evaluation(learner: Learner, examiner: Examiner) -> float:
-    brief = briefer(examiner, 4096)
+def seconds_per_evaluation(learner: Learner, evaluator: Evaluator) -> float:
+    brief = briefer(evaluator, 4096)
     started = time.perf_counter()
     brief.evaluate(learner.model, 0)
-    whole, part = (sum(it.token_count for it in which.sets.values()) for which in (examiner, brief))
+    whole, part = (sum(it.token_count for it in which.sets.values()) for which in (evaluator, brief))
     return cluster.from_main(lambda: (time.perf_counter() - started) * whole / part)
 
 
-def briefer(examiner: Examiner, tokens: int) -> Examiner:
-    return replace(examiner, sets={name: test_set.first(tokens) for name, test_set in examiner.sets.items()})
+def briefer(evaluator: Evaluator, tokens: int) -> Evaluator:
+    return replace(evaluator, sets={name: test_set.first(tokens) for name, test_set in evaluator.sets.items()})
 
 
 def trial_steps(settings: Settings) -> int:
     return min(MOST_TRIAL_STEPS, max(FEWEST_TRIAL_STEPS, round(TRIAL_SHARE * settings.steps)))
 
 
-def choose_rate(learner: Learner, batches: Batches, examiner: Examiner, settings: Settings) -> float:
+def choose_rate(learner: Learner, batches: Batches, evaluator: Evaluator, settings: Settings) -> float:
     """Walk the ladder of rates while the trials improve, judged on new and earlier text as the run mixes them."""
     steps = trial_steps(settings)
-    judge = briefer(examiner, max(1024, steps * batches.sequences_per_step * (settings.seq_len or 0) // 4))
+    judge = briefer(evaluator, max(1024, steps * batches.sequences_per_step * (settings.seq_len or 0) // 4))
     share = max(LEAST_EARLIER_SHARE, settings.replay_fraction or 0)
     with rehearsal(learner, batches) as rewind:
 

@@ -1,1 +1,1 @@
-"""The page and its API. Every action goes through `desk.Desk`, which checks who is asking."""
+"""The page and its API. Every action goes through `actions.Actions`, which checks who is asking."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from huggingface_hub import get_token
 
-from openllm import machine
-from openllm.errors import UserError
 from openllm.hub.client import whoami
-from openllm.run import Run
+from openllm.messages.errors import UserError
+from openllm.runs.folder import Run
+from openllm.system import machine
 
 SIGN_IN = "Sign in with Hugging Face first. From a script, use Client(space, oauth_token=...)."
 OWN_TRAINER = "A trainer of your own is free on your own machine. On a paid plan, you can duplicate this Space."

@@ -5,14 +5,14 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.config import SIZES, make_settings
-from openllm.errors import UserError
-from openllm.run import ACTIVE
-from openllm.web.desk import Desk
+from openllm.messages.errors import UserError
+from openllm.runs.folder import ACTIVE
+from openllm.settings.asked import SIZES, make_settings
+from openllm.web.actions import Actions
 from openllm.web.events import caller_of, explained
 
 
-def add_routes(desk: Desk) -> None:
+def add_routes(actions: Actions) -> None:
     def start_complete_training(
         model_size: str = "small",
         max_steps: float = 1000,
@@ -26,10 +26,10 @@ def add_routes(desk: Desk) -> None:
         try:
             if model_size not in SIZES:
                 raise UserError(f"There is no size {model_size!r}. Choose from {', '.join(SIZES)}.")
-            run = desk.start(caller, make_settings(values | {"push_to": "auto" if caller.token else None}))
+            run = actions.start(caller, make_settings(values | {"push_to": "auto" if caller.token else None}))
         except UserError as error:
             return str(error)
-        while (status := desk.supervisor.status(run))["status"] in ACTIVE:
+        while (status := actions.launcher.status(run))["status"] in ACTIVE:
             time.sleep(0.5)
         return f"{status['status']}: {status['message']}"
 
@@ -37,16 +37,16 @@ def add_routes(desk: Desk) -> None:
         """Start a run with the keys of config.json, and return its first status at once."""
         if not isinstance(settings, dict):
             raise UserError("The settings must be a dict with the keys of config.json.")
-        run = desk.start(caller_of(token), make_settings(settings))
-        return desk.supervisor.status(run) | {"run": run.name}
+        run = actions.start(caller_of(token), make_settings(settings))
+        return actions.launcher.status(run) | {"run": run.name}
 
     def update_progress(token: gr.OAuthToken | None = None) -> dict:
         """The content of status.json."""
-        return desk.progress(caller_of(token))[1]
+        return actions.progress(caller_of(token))[1]
 
     def stop_training(token: gr.OAuthToken | None = None) -> str:
         """End the run after its current step, with a checkpoint and a model."""
-        return desk.stop(caller_of(token))
+        return actions.stop(caller_of(token))
 
     routes: tuple[Any, ...] = (start_complete_training, start_run, update_progress, stop_training)
     for route in routes:

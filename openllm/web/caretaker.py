@@ -5,12 +5,13 @@ import os
 import time
 from collections.abc import Callable
 
-from openllm import machine
-from openllm.config import Settings
-from openllm.errors import UserError
-from openllm.hub import search, space
+from openllm.hub import space
 from openllm.hub.client import HubError, whoami
-from openllm.run import Record, Run
+from openllm.messages.errors import UserError
+from openllm.runs import search
+from openllm.runs.folder import Record, Run
+from openllm.settings.asked import Settings
+from openllm.system import machine
 from openllm.web.access import Caller, identify
 
 log = logging.getLogger(__name__)

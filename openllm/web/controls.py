@@ -5,8 +5,8 @@ from typing import Any, get_args
 
 import gradio as gr
 
-from openllm.config import DATA_SETTINGS, Settings, flag, kind_of
-from openllm.errors import UserError
+from openllm.messages.errors import UserError
+from openllm.settings.asked import DATA_SETTINGS, Settings, flag, kind_of
 
 SPELLINGS = {
     "lora": "LoRA",

@@ -9,7 +9,7 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.errors import explain
+from openllm.messages.errors import explain
 from openllm.web.access import Caller, identify
 
 Values = dict[Any, Any]  # by control

@@ -5,12 +5,12 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.config import make_settings
-from openllm.errors import UserError
-from openllm.run import Run
+from openllm.messages.errors import UserError
+from openllm.runs.folder import Run
+from openllm.settings.asked import make_settings
 from openllm.web import markup
 from openllm.web.access import Caller
-from openllm.web.desk import Desk
+from openllm.web.actions import Actions
 from openllm.web.events import Values, on, tell
 from openllm.web.form import Form
 from openllm.web.live import plot_update
@@ -24,8 +24,8 @@ def short(name: str) -> str:
 
 
 class History:
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
+    def __init__(self, actions: Actions) -> None:
+        self.actions = actions
         self.table = gr.HTML(elem_id="history")
         self.compared = gr.Dropdown([], multiselect=True, label="Runs to compare", allow_custom_value=True)
         self.plot = gr.LinePlot(
@@ -62,12 +62,12 @@ class History:
             return (updates or {}) | {tabs: gr.update(selected="train")}
 
         def reuse(caller: Caller, values: Values) -> Values:
-            run = self.desk.find(caller, values[self.run])
+            run = self.actions.find(caller, values[self.run])
             settings = make_settings(run.record().asked) if run.record().asked else run.settings()
             return to_first_tab(form.showing(settings.model_dump() | {"push_to": settings.push_to and "auto"}))
 
         def resume(caller: Caller, values: Values) -> Values:
-            self.desk.resume(caller, values[self.run])
+            self.actions.resume(caller, values[self.run])
             return to_first_tab(None)
 
         published = on(self.publish.click, self.send, [self.run, self.repo])
@@ -83,7 +83,7 @@ class History:
         return on(self.resume.click, resume, [self.run], [tabs])
 
     def row(self, run: Run) -> list[str]:
-        settings, status = run.settings(), self.desk.supervisor.status(run)
+        settings, status = run.settings(), self.actions.launcher.status(run)
         losses = " → ".join(f"{status[name]:.3f}" for name in ("base_eval_loss", "eval_loss") if name in status)
         steps = f"{status['current_step']:,} of {status['total_steps']:,}"
         data = ", ".join(map(short, settings.data))
@@ -98,7 +98,7 @@ class History:
         ]
 
     def refresh(self, caller: Caller, _: Values) -> Values:
-        runs = self.desk.runs(caller)
+        runs = self.actions.runs(caller)
         names = [run.name for run in runs]
         return {
             self.table: markup.table(COLUMNS, [self.row(run) for run in runs]),
@@ -107,15 +107,15 @@ class History:
         } | self.overlay(caller, names[:FIRST_COMPARED])
 
     def overlay(self, caller: Caller, names: list[str]) -> Values:
-        runs = [run for run in self.desk.runs(caller) if run.name in names]
+        runs = [run for run in self.actions.runs(caller) if run.name in names]
         return {self.plot: plot_update({run.name: run.curves().get("eval_loss", []) for run in runs})}
 
     def send(self, caller: Caller, values: Values) -> None:
         tell("Uploading the model…")
-        tell(self.desk.publish(caller, values[self.run], (values[self.repo] or "").strip()))
+        tell(self.actions.publish(caller, values[self.run], (values[self.repo] or "").strip()))
 
     def remove(self, caller: Caller, values: Values) -> Values:
         if not values[self.sure]:
             raise UserError("Deleting cannot be undone. Tick the box below first.")
-        self.desk.delete(caller, values[self.run])
+        self.actions.delete(caller, values[self.run])
         return {self.sure: False}

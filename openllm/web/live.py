@@ -7,10 +7,10 @@ import pandas as pd
 
 from openllm.results.card import CURVE_LABELS
 from openllm.results.result import Result
-from openllm.run import ACTIVE, READY, Run
+from openllm.runs.folder import ACTIVE, READY, Run
 from openllm.web import markup
 from openllm.web.access import Caller
-from openllm.web.desk import Desk
+from openllm.web.actions import Actions
 from openllm.web.events import Values, on, tell
 from openllm.web.form import Form
 
@@ -33,8 +33,8 @@ def plot_update(curves: dict[str, list[list[float]]]) -> Any:
 
 
 class Live:
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
+    def __init__(self, actions: Actions) -> None:
+        self.actions = actions
         self.shown = gr.State({})  # what this tab last got, so that a poll sends only what is new
         self.status = gr.HTML(markup.status_line(READY, None), elem_id="status")
         with gr.Row(elem_id="actions"):
@@ -61,8 +61,12 @@ class Live:
     def wire(self, page: gr.Blocks, form: Form, events: list[Any]) -> None:
         """`events` are those after which the panel should not wait for its timer."""
         own = [
-            on(self.stop.click, lambda caller, _: tell(self.desk.stop(caller))),
-            on(self.resume.click, lambda caller, values: self.desk.resume(caller, self.run_name(values)), [self.shown]),
+            on(self.stop.click, lambda caller, _: tell(self.actions.stop(caller))),
+            on(
+                self.resume.click,
+                lambda caller, values: self.actions.resume(caller, self.run_name(values)),
+                [self.shown],
+            ),
             on(
                 self.publish.click,
                 lambda caller, values: self.send(caller, values, form),
@@ -84,7 +88,7 @@ class Live:
         return values[self.shown].get("run")
 
     def poll(self, caller: Caller, values: Values) -> Values:
-        run, status = self.desk.progress(caller)
+        run, status = self.actions.progress(caller)
         before, now = values[self.shown], {"run": run and run.name, "status": status}
         if now == before:
             return {}
@@ -98,9 +102,9 @@ class Live:
         updates[self.rate] = plot_update({"rate": curves.get("learning_rate", [])})
         updates[self.log] = markup.log(run.log_tail() if run else "")
         is_same_phase = before.get("run") == now["run"] and before.get("status", {}).get("status") == status["status"]
-        return updates if is_same_phase and status["status"] in ACTIVE else updates | self.actions(run, status)
+        return updates if is_same_phase and status["status"] in ACTIVE else updates | self.buttons(run, status)
 
-    def actions(self, run: Run | None, status: dict[str, Any]) -> Values:
+    def buttons(self, run: Run | None, status: dict[str, Any]) -> Values:
         is_active = status["status"] in ACTIVE
         result = Result.of(run) if run and not is_active else None
         repo_id = status.get("repo_id") if status.get("published") else None
@@ -119,13 +123,15 @@ class Live:
 
     def send(self, caller: Caller, values: Values, form: Form) -> None:
         tell("Uploading the model…")
-        tell(self.desk.publish(caller, self.run_name(values), (values[form.repo] or "").strip(), values[form.public]))
+        tell(
+            self.actions.publish(caller, self.run_name(values), (values[form.repo] or "").strip(), values[form.public])
+        )
 
     def offer_archive(self, caller: Caller, values: Values) -> Values:
-        return {self.archive: gr.update(value=self.desk.archive(caller, self.run_name(values)), visible=True)}
+        return {self.archive: gr.update(value=self.actions.archive(caller, self.run_name(values)), visible=True)}
 
     def continue_from(self, caller: Caller, values: Values, form: Form) -> Values:
-        run = self.desk.find(caller, self.run_name(values))
+        run = self.actions.find(caller, self.run_name(values))
         status = run.status()
         tell("This model is now the base. Choose the text, and click Start.")
         return form.showing({"base": status["repo_id"] if status.get("published") else str(run.model)}) | {

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from openllm import wording
-from openllm.config import SIZES, Settings, repo_of_size
 from openllm.hub.client import url_of
 from openllm.hub.download import DATASET_NAME, MODEL_NAME
+from openllm.messages import wording
 from openllm.results.result import Result
-from openllm.run import ACTIVE
+from openllm.runs.folder import ACTIVE
+from openllm.settings.asked import SIZES, Settings, repo_of_size
 
 
 def tag(name: str, inner: str, kind: str = "") -> str:

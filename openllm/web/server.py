@@ -10,11 +10,11 @@ from pathlib import Path
 
 import gradio as gr
 
-from openllm import machine
-from openllm.data import limits
-from openllm.run import runs_folder
+from openllm.data.reading import limits
+from openllm.runs.folder import runs_folder
+from openllm.system import machine
 from openllm.web import caretaker
-from openllm.web.desk import Desk
+from openllm.web.actions import Actions
 from openllm.web.page import build_page
 
 USER = "openllm"
@@ -47,17 +47,17 @@ def serve() -> None:
     if in_space:
         os.environ["SYSTEM"] = "spaces"  # without it, Gradio signs every visitor in as the owner of HF_TOKEN
     host = os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if in_space else "127.0.0.1")
-    desk = Desk(hosted=in_space or not is_loopback(host))
+    actions = Actions(hosted=in_space or not is_loopback(host))
     if in_space:
-        threading.Thread(target=caretaker.resume_owners_run, args=(desk.resume_from_hub,), daemon=True).start()
+        threading.Thread(target=caretaker.resume_owners_run, args=(actions.resume_from_hub,), daemon=True).start()
     if in_space or os.getpid() == 1:  # in a container, the end of the page is the end of the worker
 
         def shut_down(*_: object) -> None:
-            desk.supervisor.shut_down()
+            actions.launcher.shut_down()
             sys.exit()
 
         signal.signal(signal.SIGTERM, shut_down)
-    build_page(desk).launch(
+    build_page(actions).launch(
         server_name=host,
         auth=credentials(host),
         share=False,

@@ -8,22 +8,22 @@ from typing import Any
 import gradio as gr
 from huggingface_hub import get_token
 
-from openllm import machine
-from openllm.config import DEMO, PRESETS, Settings, as_flags, make_settings, read_settings_file
 from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest
-from openllm.errors import UserError
-from openllm.storage import versioned_bytes
+from openllm.messages.errors import UserError
+from openllm.settings.asked import DEMO, PRESETS, Settings, as_flags, make_settings, read_settings_file
+from openllm.system import machine
+from openllm.system.storage import versioned_bytes
 from openllm.web import caretaker, markup
 from openllm.web.access import Caller
-from openllm.web.desk import Desk
+from openllm.web.actions import Actions
 from openllm.web.events import Values, on
 from openllm.web.form import SAMPLE, Form
 
 
 class Setup:
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
-        self.form = Form(desk.hosted, has_token=machine.in_space() or get_token() is not None)
+    def __init__(self, actions: Actions) -> None:
+        self.actions = actions
+        self.form = Form(actions.hosted, has_token=machine.in_space() or get_token() is not None)
         self.notes = gr.HTML(elem_id="notes")
         self.start_button = gr.Button("Start", variant="primary")
         with gr.Row():
@@ -98,7 +98,7 @@ class Setup:
     def propose(self, caller: Caller, values: Values) -> Any:
         def action() -> Values:
             settings = self.form.settings(values)
-            report = self.desk.inspect(caller, settings, self.form.uploads(values), with_base=False)
+            report = self.actions.inspect(caller, settings, self.form.uploads(values), with_base=False)
             if "suggested" not in report or settings.epochs or settings.minutes:
                 return {self.answer: markup.data_report(report)}
             proposal = suggest(report.get("total_characters", report["characters"]) / CHARACTERS_PER_TOKEN, settings)
@@ -110,7 +110,7 @@ class Setup:
 
     def preview(self, caller: Caller, values: Values) -> Any:
         def action() -> Values:
-            report = self.desk.inspect(caller, self.form.settings(values), self.form.uploads(values), with_base=True)
+            report = self.actions.inspect(caller, self.form.settings(values), self.form.uploads(values), with_base=True)
             return {self.answer: markup.data_report(report)}
 
         yield from self.answering("Reading the data…", action)
@@ -119,7 +119,7 @@ class Setup:
         def action() -> Values:
             return {
                 self.answer: markup.estimate(
-                    self.desk.plan(caller, self.form.settings(values), self.form.uploads(values))
+                    self.actions.plan(caller, self.form.settings(values), self.form.uploads(values))
                 )
             }
 
@@ -127,13 +127,13 @@ class Setup:
 
     def start(self, caller: Caller, values: Values) -> Any:
         def action() -> Values:
-            self.desk.start(caller, self.form.settings(values), self.form.uploads(values))
+            self.actions.start(caller, self.form.settings(values), self.form.uploads(values))
             return {self.answer: ""}
 
         yield from self.answering("Starting…", action)
 
     def save(self, _: Caller, values: Values) -> Values:
-        path = Path(tempfile.mkdtemp(dir=self.desk.downloads.name)) / "settings.json"
+        path = Path(tempfile.mkdtemp(dir=self.actions.downloads.name)) / "settings.json"
         path.write_bytes(versioned_bytes(by_file_name(self.form.settings(values), self.form.uploads(values))))
         return {self.saved: gr.update(value=str(path), visible=True)}
 

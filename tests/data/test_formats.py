@@ -9,8 +9,8 @@ import pyzstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.data import limits
 from openllm.data.passages import from_running_text
+from openllm.data.reading import limits
 
 TEXTS = ["First, a plain; sentence.", "NA", "007", "2024-03-01", 'Zürich said "so"\nand left.', "The last one."]
 LINES = [text.replace("\n", " ") for text in TEXTS]

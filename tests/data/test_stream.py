@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.config import make_settings
-from openllm.data import remote, sources, stream
+from openllm.data import sources, stream
 from openllm.data.corpus import Corpus
+from openllm.data.reading import remote
 from openllm.data.windows import IGNORED, Encoder, Tokens, Window, pack
-from openllm.models.pieces import PieceTokenizer
+from openllm.settings.asked import make_settings
+from openllm.tokenizers.pieces import PieceTokenizer
 from tests.support import fixtures
 from tests.support.commands import metrics
 

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from openllm.config import Settings
-from openllm.hub import branch, budget, destination
+from openllm.hub import budget, repos
 from openllm.hub.budget import Budget
 from openllm.hub.client import HubError, commit
-from openllm.run import Record, Run
+from openllm.runs import branch
+from openllm.runs.folder import Record, Run
+from openllm.settings.asked import Settings
 from tests.support.commands import status, wait_for
 
 REPO, HOUR, GB = "alice/model", 3600, 10**9
@@ -38,7 +39,7 @@ def clock(alice, monkeypatch):
 def run(alice):
     run = Run("run")
     run.save(Settings(), Record())
-    destination.create(REPO, public=False)
+    repos.create(REPO, public=False)
     branch.write_marker(REPO, run.settings(), run.record())
     return run
 

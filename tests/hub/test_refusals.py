@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import HfApi, constants
 
-from openllm.hub import backup, client, destination
+from openllm.hub import backup, client, repos
 from openllm.hub.client import HubError, commit
 from tests.support import fixtures
 
 
 @pytest.fixture
 def repo(alice):
-    destination.create("alice/model", public=False)
+    repos.create("alice/model", public=False)
     alice.log.clear()
     return alice
 

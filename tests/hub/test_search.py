@@ -1,9 +1,10 @@
 import pytest
 
-from openllm.config import Settings
-from openllm.hub import branch, destination, search
+from openllm.hub import repos
 from openllm.hub.client import HubError
-from openllm.run import Record
+from openllm.runs import branch, search
+from openllm.runs.folder import Record
+from openllm.settings.asked import Settings
 
 
 @pytest.fixture
@@ -11,7 +12,7 @@ def crowded(alice, tmp_path):
     """Alice has a run under way in her own name and one in an organization's, each older than 25 finished models."""
     alice.orgs = {"lab": {"alice": "write", "bob": "write"}, "other": {"alice": "read"}}
     for repo_id, starter in {"lab/hers": "alice", "lab/his": "bob", "alice/run": None}.items():
-        destination.create(repo_id, public=False)
+        repos.create(repo_id, public=False)
         branch.write_marker(repo_id, Settings(), Record(starter=starter))
     (tmp_path / "model.safetensors").touch()
     for owner in ("alice", "lab", "other"):

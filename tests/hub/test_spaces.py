@@ -3,11 +3,12 @@
 import pytest
 from huggingface_hub import SpaceHardware
 
-from openllm import machine
-from openllm.config import Settings
-from openllm.errors import UserError
-from openllm.hub import destination
-from openllm.run import Record, Run
+from openllm.hub import repos
+from openllm.messages.errors import UserError
+from openllm.runs import destination
+from openllm.runs.folder import Record, Run
+from openllm.settings.asked import Settings
+from openllm.system import machine
 from openllm.web import caretaker
 from openllm.web.access import identify
 
@@ -78,9 +79,9 @@ def test_a_sign_in_shows_who_administers_an_organizations_space(hub, signed_in, 
 
 def test_a_sign_in_that_may_not_make_a_repo_public_says_where_to(signed_in, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", signed_in)
-    destination.create("alice/model", public=False)
+    repos.create("alice/model", public=False)
     with pytest.raises(UserError, match=r"still private.*/alice/model/settings"):
-        destination.make_public("alice/model")
+        repos.make_public("alice/model")
 
 
 def test_a_space_that_may_not_pause_itself_says_so_before_and_after(hub, signed_in, base, monkeypatch):
@@ -98,7 +99,7 @@ def test_a_space_that_may_not_pause_itself_says_so_before_and_after(hub, signed_
 
 def test_a_sign_in_that_has_expired_is_not_called_a_missing_repo(hub, signed_in, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", signed_in)
-    destination.create("alice/model", public=False)
+    repos.create("alice/model", public=False)
     hub.revoked.add(signed_in)
     with pytest.raises(UserError, match=r"has expired.*sign in again"):
         destination.is_free("alice/model", "run")

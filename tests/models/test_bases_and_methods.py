@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from openllm.config import Settings
 from openllm.data.windows import Window
 from openllm.models.load import load_base
-from openllm.models.native import NativeModel
+from openllm.models.native.model import NativeModel
+from openllm.settings.asked import Settings
 from tests.support import fixtures
 from tests.support.commands import losses, read
 

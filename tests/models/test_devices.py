@@ -10,10 +10,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from openllm import machine
-from openllm.models import attention
+from openllm.models.kernels import attention
 from openllm.models.pretrained import PretrainedModel
-from openllm.training import learner, resources
+from openllm.system import machine
+from openllm.training import resources
 from tests.support import fixtures
 from tests.support.absent import without
 from tests.support.commands import metrics
@@ -135,20 +135,17 @@ def test_doctor_needs_no_network_and_no_package_of_another_feature(cli, hub):
 
 
 def test_doctor_finds_a_precision_that_computes_wrongly_and_one_that_crashes(cli, monkeypatch):
-    def faulty(query, *arguments, attend=attention.scaled_dot_product_attention, **options):
-        if query.shape[-1] == 64:  # the shape that is timed
-            raise RuntimeError("no kernel image is available")
-        return attend(query, *arguments, **options) * (1.5 if in_bf16 else 1)
+    def faulty(lengths, real=attention.one_by_one):
+        def attend(qkv, dropout):
+            if qkv.shape[-1] == 64:  # the shape that is timed
+                raise RuntimeError("no kernel image is available")
+            lets_documents_mix = qkv.dtype == torch.bfloat16
+            return real([sum(lengths)] if lets_documents_mix else lengths)(qkv, dropout)
 
-    def watching(device, dtype, real=learner.autocast):
-        nonlocal in_bf16
-        in_bf16 = dtype == torch.bfloat16
-        return real(device, dtype)
+        return attend
 
-    in_bf16 = False
-    monkeypatch.setattr("openllm.models.device.has_bf16", lambda _: True)
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", faulty)
-    monkeypatch.setattr(learner, "autocast", watching)
+    monkeypatch.setattr("openllm.system.device.has_bf16", lambda _: True)
+    monkeypatch.setattr(attention, "one_by_one", faulty)
     assert "Some checks failed" in cli.fails("doctor", "--device", "cpu")
     failed = {check["name"]: check["detail"] for check in json.loads(cli.out)["checks"] if not check["ok"]}
     assert "bf16, document-wise attention: 6 steps and their evaluations match fp32 on the CPU" in failed

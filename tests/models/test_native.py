@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import openllm
-from openllm.config import Settings
 from openllm.data.windows import Window
-from openllm.generate import Sampling, new_tokens, pick
-from openllm.models import attention, loss, matmul, vocabulary
+from openllm.models.generate import Sampling, new_tokens, pick
+from openllm.models.kernels import attention, loss
+from openllm.models.kernels.matmul import matmul
 from openllm.models.load import load_base
-from openllm.models.pieces import PieceTokenizer
+from openllm.settings.asked import Settings
+from openllm.tokenizers import vocabulary
+from openllm.tokenizers.pieces import PieceTokenizer
 from tests.support import fixtures
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from openllm.config import Settings
 from openllm.results.scores import Evaluation, Score, Scorecard
 from openllm.results.verdict import compare, judge
+from openllm.settings.asked import Settings
 from tests.support import fixtures
 from tests.support.commands import read
 

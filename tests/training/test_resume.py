@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from openllm import checkpoint
+from openllm.runs import checkpoint
 from openllm.training.learner import Learner
 from tests.support import fixtures
 from tests.support.commands import last_weights, losses, metrics, read, status, wait_for, wait_for_step

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from openllm import machine
-from openllm.config import Settings, make_settings
 from openllm.models.interface import LanguageModel
-from openllm.optim import learning_rate_at
-from openllm.progress import CURVE_POINTS, Curve
-from openllm.run import Record
+from openllm.runs.folder import Record
+from openllm.runs.progress import CURVE_POINTS, Curve
+from openllm.settings.asked import Settings, make_settings
+from openllm.system import machine
+from openllm.training.optimizers import learning_rate_at
 from openllm.training.prepare import prepare
 from tests.support import fixtures
 from tests.support.commands import last_weights, losses, metrics, read, status
@@ -52,8 +52,8 @@ def test_the_run_folder_and_the_model_are_as_documented(cli, job, base):
 
 def test_the_loop_equals_a_textbook_one(cli, job, base, notes, tmp_path):
     cli("train", *job, "--output", "run")
-    parts = prepare(make_settings(read("run/config.json")), Record())
-    parts.learner.model.save(tmp_path, 0)
+    prepared = prepare(make_settings(read("run/config.json")), Record())
+    prepared.learner.model.save(tmp_path, 0)
     model = fixtures.plain_model(tmp_path)
     groups = [
         {"params": [it for it in model.parameters() if it.dim() == dim], "weight_decay": decay}
@@ -66,7 +66,7 @@ def test_the_loop_equals_a_textbook_one(cli, job, base, notes, tmp_path):
     ]
     schedule = torch.optim.lr_scheduler.SequentialLR(optimizer, schedules, [1])
     for line in (line for line in metrics("run") if "loss" in line):
-        windows = [window for sequence in parts.batches.next_step().sequences for window in sequence]
+        windows = [window for sequence in prepared.batches.next_step().sequences for window in sequence]
         logits = torch.cat([model(torch.tensor(window.inputs)[None]).logits[0] for window in windows])
         (
             loss := torch.nn.functional.cross_entropy(logits, torch.cat([torch.tensor(it.targets) for it in windows]))
@@ -198,7 +198,7 @@ def test_memory_and_disk_are_checked_before_step_1(cli, job, monkeypatch):
 
 
 def test_half_precision_tracks_fp32_and_fp16_lowers_its_scale_on_overflow(cli, job, monkeypatch):
-    monkeypatch.setattr("openllm.models.device.has_bf16", lambda _: True)
+    monkeypatch.setattr("openllm.system.device.has_bf16", lambda _: True)
     for precision in ("fp32", "bf16", "fp16"):
         cli("train", *job, "--precision", precision, "--output", precision)
         assert step_losses(precision) == pytest.approx(step_losses("fp32"), abs=0.02)
@@ -209,7 +209,7 @@ def test_half_precision_tracks_fp32_and_fp16_lowers_its_scale_on_overflow(cli, j
 
 
 def test_a_gpu_takes_bf16_where_it_has_it_and_else_fp16(monkeypatch):
-    from openllm.models.device import choose_dtype
+    from openllm.system.device import choose_dtype
 
     for supported, expected in ((True, torch.bfloat16), (False, torch.float16)):
         monkeypatch.setattr(

@@ -9,12 +9,13 @@ import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 
-from openllm.config import Settings
-from openllm.errors import UserError
-from openllm.run import READY, Record, Run
+from openllm.hub import repos
+from openllm.messages.errors import UserError
+from openllm.runs.folder import READY, Record, Run
+from openllm.settings.asked import Settings
 from openllm.web import caretaker
 from openllm.web.access import Caller, identify
-from openllm.web.desk import Desk
+from openllm.web.actions import Actions
 from tests.support.commands import kill_tree, last_weights, losses, read, wait_for
 
 ENDLESS = {"steps": 10**6, "batch_size": 1, "accumulation": 1}
@@ -124,10 +125,10 @@ def test_a_restarted_space_goes_on_by_itself_and_then_pauses(serve, space, hub, 
     ],
 )
 def test_which_runs_go_on_by_themselves(alice, space, monkeypatch, change, resumes):
-    from openllm.hub import branch, destination
+    from openllm.runs import branch
 
     monkeypatch.setenv("SPACE_ID", space["SPACE_ID"])
-    destination.create("alice/model", public=False)
+    repos.create("alice/model", public=False)
     branch.write_marker("alice/model", Settings(), Record(**{"starter": "alice", "space": "alice/trainer"} | change))
     resumed = []
     caretaker.resume_owners_run(lambda caller, repo_id: resumed.append((caller.token, repo_id)))
@@ -151,29 +152,31 @@ def test_a_hosted_worker_refuses_server_paths_that_come_from_the_hub(cli, alice,
 def test_one_user_cannot_reach_anothers_run(hub, monkeypatch):
     monkeypatch.setenv("SPACE_ID", "alice/trainer")
     monkeypatch.setenv("OPENLLM_ALLOWED_USERS", "*")
-    desk, run, carol = Desk(hosted=True), Run.new(), identify("write-carol")
+    actions, run, carol = Actions(hosted=True), Run.new(), identify("write-carol")
     run.save(Settings(), Record(starter="bob"))
     run.update_status(status="Stopped")
-    assert [len(desk.runs(caller)) for caller in (Caller(), carol, identify("write-bob"), identify("write-alice"))] == [
+    assert [
+        len(actions.runs(caller)) for caller in (Caller(), carol, identify("write-bob"), identify("write-alice"))
+    ] == [
         0,
         0,
         1,
         1,
     ]
-    actions = (
-        desk.resume,
-        desk.delete,
-        desk.archive,
-        lambda *it: desk.publish(*it, None),
-        lambda *it: next(desk.compare(*it, "", {})),
+    attempts = (
+        actions.resume,
+        actions.delete,
+        actions.archive,
+        lambda *it: actions.publish(*it, None),
+        lambda *it: next(actions.compare(*it, "", {})),
     )
-    for action in actions:
+    for action in attempts:
         with pytest.raises(UserError, match="Only the user who started"):
             action(carol, run.name)
     with pytest.raises(UserError, match="takes no path"):
-        desk.inspect(carol, Settings(data=[str(run.uploads)]), [], with_base=False)
+        actions.inspect(carol, Settings(data=[str(run.uploads)]), [], with_base=False)
     with pytest.raises(UserError, match="only bob"):
-        desk.resume(identify("write-alice"), run.name)
+        actions.resume(identify("write-alice"), run.name)
 
 
 def test_beyond_loopback_the_page_takes_a_password(serve, hub):

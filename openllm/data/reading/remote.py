@@ -1,0 +1,157 @@
+"""A Hub dataset. `datasets` finds the files of a configuration and split; our own reader reads them, because
+its readers change text (`NA`, `007`, dates) and can only resume a file by reading it again from the start."""
+
+import io
+import itertools
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
+
+from huggingface_hub import HfFileSystem
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from openllm.data.passages import Passage
+from openllm.data.reading.columns import Reading, from_rows
+from openllm.data.reading.files import DataFile, unzipped
+from openllm.data.reading.formats import JSON_LINES, parquet_rows, read_file
+from openllm.hub.client import STREAM_PATIENCE, call
+from openllm.hub.download import Snapshot, pin
+from openllm.messages.errors import UserError
+
+Part = Callable[[], Iterator[Passage]]  # the most that a resumed stream reads again
+Shard = Callable[[], list[Part]]
+RANGE_BYTES = 2**23
+READ_BY_DATASETS = ("arrow", "webdataset", "xml", "hdf5", "lance")
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    name: str  # with its commit
+    snapshot: Snapshot
+    files: list[str]
+    sizes: dict[str, int]
+    stream: Any  # for the formats that only `datasets` reads
+
+    @property
+    def size(self) -> float:
+        return float("inf") if self.stream else sum(self.sizes[name] for name in self.files)
+
+    def downloaded(self, skipped: Counter[str]) -> Iterator[DataFile]:
+        for name in self.files:
+            path = self.snapshot.download_file(name)
+            yield from unzipped(DataFile.at(path, f"{self.snapshot.repo_id}/{name}"), skipped)
+
+    def shards(self, reading: Reading, skipped: Counter[str]) -> list[Shard]:
+        if self.stream:
+            return [partial(self._stream_parts, at, reading, skipped) for at in range(self.stream.num_shards)]
+        return [partial(self._file_parts, name, reading, skipped) for name in self.files]
+
+    def _stream_parts(self, index: int, reading: Reading, skipped: Counter[str]) -> list[Part]:
+        rows = self.stream.shard(self.stream.num_shards, index)
+        return [self._patient(lambda: from_rows(self.name, "row", enumerate(rows, 1), reading, skipped))]
+
+    def _file_parts(self, name: str, reading: Reading, skipped: Counter[str]) -> list[Part]:
+        path = f"datasets/{self.snapshot.repo_id}@{self.snapshot.sha}/{name}"
+        file = DataFile(f"{self.snapshot.repo_id}/{name}", partial(HfFileSystem().open, path, "rb"))
+        size = self.sizes[name]
+
+        def row_group(at: int) -> Iterator[Passage]:
+            return from_rows(f"{file.name}, group {at}", "row", parquet_rows(file, reading, at), reading, skipped)
+
+        def byte_range(start: int) -> Iterator[Passage]:
+            piece = DataFile(f"from byte {start} of {file.name}", partial(lines_from, file, start))
+            return read_file(piece, reading, skipped)
+
+        def whole() -> Iterator[Passage]:
+            return (passage for member in unzipped(file, skipped) for passage in read_file(member, reading, skipped))
+
+        parts: list[Part] = [whole]
+        if file.suffix == ".parquet" and not file.compression:
+            groups = call(f"read {file.name}", partial(count_row_groups, file), STREAM_PATIENCE)
+            parts = [partial(row_group, at) for at in range(groups)]
+        elif file.suffix in JSON_LINES and not file.compression and size > RANGE_BYTES:
+            parts = [partial(byte_range, start) for start in range(0, size, RANGE_BYTES)]
+        return list(map(self._patient, parts))
+
+    def _patient(self, part: Part) -> Part:
+        """The same passages, through any number of faults of the network."""
+
+        def read() -> Iterator[Passage]:
+            done, opened = 0, None
+
+            def take() -> list[Passage]:
+                nonlocal opened
+                passages, opened = opened or itertools.islice(part(), done, None), None
+                taken = list(itertools.islice(passages, 64))
+                opened = passages  # kept only if it did not fail
+                return taken
+
+            while taken := call(f"read the dataset {self.snapshot.repo_id}", take, STREAM_PATIENCE):
+                done += len(taken)
+                yield from taken
+
+        return read
+
+
+def count_row_groups(file: DataFile) -> int:
+    import pyarrow.parquet
+
+    with file.open_raw() as raw:
+        return pyarrow.parquet.read_metadata(raw).num_row_groups
+
+
+def lines_from(file: DataFile, start: int) -> IO[bytes]:
+    """The lines that begin in one range of bytes."""
+    with file.open_raw() as raw:
+        if start:
+            raw.seek(start - 1)
+            raw.readline()
+        content = raw.read(max(0, start + RANGE_BYTES - raw.tell()))
+        return io.BytesIO(content + raw.readline() if content and not content.endswith(b"\n") else content)
+
+
+def load_builder(snapshot: Snapshot, config: str | None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset_builder(snapshot.repo_id, config, revision=snapshot.sha)
+    except FileNotFoundError as error:
+        # `datasets` reports any refusal of the Hub as a missing file, and hides the reason.
+        earlier = error.__context__
+        while earlier and not isinstance(earlier, LocalEntryNotFoundError):
+            earlier = earlier.__context__
+        raise error from earlier
+
+
+def find_dataset(name: re.Match[str]) -> HubDataset:
+    repo_id, config, split = name["repo"], name["config"] or None, name["split"]
+    snapshot = pin(repo_id, name["revision"], "dataset")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False
+    datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1  # `call` retries
+    try:
+        builder = call(f"open the dataset {repo_id}", partial(load_builder, snapshot, config))
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        raise UserError(
+            f"The dataset {repo_id} cannot be opened: {' '.join(str(error).split('Example of')[0].split())[:500]} "
+            "It must hold data files, not a script; name a configuration as OWNER/NAME:CONFIG."
+        ) from error
+    splits = {str(key): urls for key, urls in builder.config.data_files.items()}
+    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise UserError(f"{repo_id} has no split {split!r}. Name one of {', '.join(splits)}, as OWNER/NAME::SPLIT.")
+    prefix = f"hf://datasets/{repo_id}@{snapshot.sha}/"
+    if outside := [url for url in splits[split] if not url.startswith(prefix)]:
+        raise UserError(f"{repo_id} points to files outside itself ({outside[0]}). Use their repo.")
+    stream = builder.as_streaming_dataset(split) if builder.name in READ_BY_DATASETS else None
+    pinned = f"{name.string.partition('@')[0]}@{snapshot.sha}"
+    files = [url.removeprefix(prefix) for url in splits[split]]
+    folder = posixpath.commonpath([posixpath.dirname(file) for file in files] or [""])  # the whole repo may be vast
+    return HubDataset(pinned, snapshot, files, snapshot.sizes_under(folder), stream)

@@ -1,0 +1,115 @@
+"""From a model's name to a folder that holds the files we need, and no others."""
+
+import fnmatch
+import glob
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import cached_assets_path, metadata_load
+
+import openllm
+from openllm.hub.client import HubError
+from openllm.hub.download import MODEL_NAME, Snapshot, pin
+from openllm.messages.errors import UserError
+from openllm.settings.asked import SIZES, repo_of_size
+from openllm.system.storage import read_json, read_versioned
+
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "README.md")
+LICENCE_FILES = ("LICEN[CS]E*", "licen[cs]e*", "Licen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "*USE_POLICY*")
+# A list of what to keep, since a local folder may hold anything, and a trainer's logs would describe another model.
+MODEL_FILES = ("config.json", "generation_config.json", "*processor*.json", "audio_tokenizer_config.json")
+TOKENIZER_FILES = (
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+LINEAGE_FILE = "openllm.json"
+Licence = dict[str, str | list[str]]  # as a card's front matter has it
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str  # an absolute path, or a Hub name with its commit
+    files: dict[str, int]  # with their sizes
+    folder: Path | None = None
+    snapshot: Snapshot | None = None
+
+    def matching(self, *patterns: str) -> list[str]:
+        """Only a pattern with a slash looks into subfolders."""
+        return [
+            name
+            for name in self.files
+            if any(fnmatch.fnmatch(name, it) and ("/" in name) == ("/" in it) for it in patterns)
+        ]
+
+    def fetch(self, *patterns: str) -> Path:
+        """The folder, once it holds the files that match."""
+        return self.snapshot.download(self.matching(*patterns)) if self.snapshot else Path(str(self.folder))
+
+    def contents(self, *patterns: str) -> dict[str, bytes]:
+        """Read now, since the base may be gone when the result is written."""
+        folder = self.fetch(*patterns)
+        return {name: (folder / name).read_bytes() for name in self.matching(*patterns)}
+
+    def first(self, *names: str) -> Path | None:
+        return next((self.fetch(name) / name for name in names if name in self.files), None)
+
+    def json(self, name: str) -> dict[str, Any]:
+        return read_json(path) if (path := self.first(name)) else {}
+
+    def lineage(self) -> dict[str, Any]:
+        """What our own exports record of their descent."""
+        return read_versioned(path) if (path := self.first(LINEAGE_FILE)) else {}
+
+    def licence(self) -> Licence:
+        try:
+            front_matter = (metadata_load(path) if (path := self.first("README.md")) else None) or {}
+        except (yaml.YAMLError, ValueError):
+            front_matter = {"license": "unknown"}
+        stated = {key: front_matter.get(key) for key in ("license", "license_name", "license_link")}
+        lists = {key: list(map(str, it)) if isinstance(it, list) else [str(it)] for key, it in stated.items() if it}
+        return {key: values[0] if len(values) == 1 else values for key, values in lists.items()}
+
+    def licence_files(self) -> dict[str, bytes]:
+        link = str(self.licence().get("license_link", "")).removeprefix("./")
+        is_text = Path(link).suffix in ("", ".txt", ".md", ".rst", ".pdf") and link != "README.md"
+        return self.contents(*LICENCE_FILES, *([glob.escape(link)] if is_text else []))
+
+    @property
+    def short_name(self) -> str:
+        last = self.snapshot.repo_id.split("/")[1] if self.snapshot else Path(self.name).name
+        return "-".join(re.findall(r"\w+(?:\.\w+)*", last, re.ASCII))[:40].strip("-.") or "model"
+
+
+def demo_folder() -> Path:
+    return cached_assets_path("openllm-space", "demo", openllm.__version__) / "base"
+
+
+def locate(name: str, hub_only: bool = False) -> ModelFiles:
+    folder = demo_folder() if name == "demo" else Path(os.path.abspath(Path(name).expanduser()))
+    if os.path.isdir(folder) and name not in SIZES and not hub_only:
+        if (folder / "run.json").exists() and not (folder := folder / "model").is_dir():
+            raise UserError(f"The run in {name} has no model yet. Resume it, or choose another base.")
+        paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("*/*")))
+        files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+        return ModelFiles("demo" if name == "demo" else str(folder), files, folder)
+    hub_name = MODEL_NAME.fullmatch(repo_of_size(name) if name in SIZES else name)
+    offer = f"To start from random weights instead, use --base scratch{f' --size {name}' * (name in SIZES)}."
+    if not hub_name:
+        raise UserError(f"There is no model folder {name}. Give a folder, OWNER/NAME, small, medium or large. {offer}")
+    try:
+        snapshot = pin(hub_name["repo"], hub_name["revision"])
+    except HubError as error:
+        raise UserError(f"{error} {offer}" if error.not_found else str(error)) from None
+    return ModelFiles(f"{snapshot.repo_id}@{snapshot.sha}", snapshot.sizes, snapshot=snapshot)

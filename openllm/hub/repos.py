@@ -1,0 +1,53 @@
+"""Naming, creating and opening up repos."""
+
+import re
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from openllm.hub.client import TOKEN_CURE, HubError, call, url_of, whoami
+from openllm.hub.download import REPO_ID
+from openllm.messages.errors import UsageError, UserError
+
+BLANK_REPO = {".gitattributes", "README.md"}
+
+
+def check_name(name: str) -> None:
+    try:
+        validate_repo_id(name)
+        valid = re.fullmatch(REPO_ID, name, re.ASCII) is not None
+    except HFValidationError:
+        valid = False
+    if not valid:
+        raise UsageError(f"{name!r} is not a repo name. Use OWNER/NAME, in letters, digits and single - _ or .")
+
+
+def check_token(push_to: str) -> str:
+    """The user's name, if their token could write to `push_to`."""
+    if push_to != "auto":
+        check_name(push_to)
+    user = whoami()
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise UserError(f"The token is read-only, so the model could not be uploaded. {TOKEN_CURE}")
+    return user["name"]
+
+
+def create(repo_id: str, public: bool, kind: str = "model") -> None:
+    action = f"get write access to {repo_id}"
+    call(action, lambda: HfApi().create_repo(repo_id, private=not public, repo_type=kind, exist_ok=True))
+    call(action, lambda: HfApi().auth_check(repo_id, repo_type=kind, write=True))
+
+
+def make_public(repo_id: str) -> None:
+    if call(f"look at {repo_id}", lambda: HfApi().model_info(repo_id)).private:
+        try:
+            call(f"make {repo_id} public", lambda: HfApi().update_repo_settings(repo_id, private=False))
+        except HubError as error:
+            if error.status != 403:
+                raise
+            # A sign-in does not ask for the scope manage-repos, which could also delete any of the user's repos.
+            raise UserError(
+                "The model is on the Hub, but is still private: this token may not change a repo's settings. "
+                f"Make it public at {url_of(repo_id)}/settings"
+            ) from None

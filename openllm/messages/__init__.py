@@ -1,0 +1,1 @@
+"""What the program says to people: errors, notices and figures."""

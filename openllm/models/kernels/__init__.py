@@ -1,0 +1,1 @@
+"""The hot spots: attention within documents, matrix products, and the output layer with its loss."""

@@ -1,0 +1,1 @@
+"""Which weights a run trains, and what it adds to the base."""

@@ -1,0 +1,1 @@
+"""Our own, faster implementations of the most used architectures."""

@@ -1,0 +1,121 @@
+"""Scoring a model on text."""
+
+import json
+import math
+import unicodedata
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from openllm.data.passages import Passage
+from openllm.data.reading.columns import Reading
+from openllm.data.sources import open_source
+from openllm.data.testset import TestSet, in_portions
+from openllm.data.windows import Sequence, Window, pack
+from openllm.messages import wording
+from openllm.messages.errors import UserError
+from openllm.models.generate import Sampling, continuation
+from openllm.models.interface import LanguageModel
+from openllm.results.scores import Score, perplexity
+from openllm.settings.asked import Settings
+from openllm.system import cluster
+
+
+@torch.no_grad()
+def score(model: LanguageModel, test_set: TestSet, length: int, pass_size: int, accuracy: bool = False) -> Score:
+    """A pass holds no more tokens than `pass_size` sequences of `length` do, or else one longer window alone."""
+    model.eval()
+    windows = test_set.windows
+    long: list[Sequence] = [[window] for window in windows if window.size > length]
+    packed = pack((window for window in windows if window.size <= length), length)
+    place = {id(window): at for at, window in enumerate(windows)}
+    mine: dict[int, np.ndarray] = {}
+    for share in cluster.my_share(long, 1) + cluster.my_share(packed, pass_size):
+        share = share or [[min(windows, key=lambda it: it.size)]]  # a sharded model needs every process in every pass
+        members: list[Window] = [window for sequence in share for window in sequence]
+        rows = model(share, accuracy=accuracy).cpu().double().split([window.scored for window in members])
+        mine |= {place[id(window)]: row.numpy() for window, row in zip(members, rows, strict=True)}
+    everyone = {at: row for part in cluster.from_all(mine) for at, row in part.items()}
+    losses, ranked_first = np.concatenate([everyone[at] for at in range(len(windows))]).T
+    counts = [len(tokens.scored) for tokens in test_set.tokens]
+    return Score(
+        nats=np.bincount(np.repeat(np.arange(len(counts)), counts), losses, len(counts)).tolist(),
+        tokens=counts,
+        bytes=[len(passage.text.encode()) for passage in test_set.passages],
+        unknown_bytes=test_set.unknown_bytes,
+        ranked_first=int(ranked_first.sum()),
+    )
+
+
+def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None, max_new_tokens: int) -> dict[str, Any]:
+    """The figures that the `evaluate` command prints, over all of `settings.data`."""
+    if predictions and not settings.has_pairs:
+        raise UserError("--predictions needs pairs. Name --prompt-column and --response-column.")
+    source = open_source(settings.data, Reading(settings))
+    if (
+        predictions
+        and predictions.exists()
+        and any(predictions.resolve().is_relative_to(Path(it).resolve()) for it in source.names)
+    ):
+        raise UserError(f"{predictions} is part of the data, and would be replaced. Choose another file.")
+    encoder = model.test_encoder(settings.chat_template)
+    totals: Counter[str] = Counter()
+    sums: dict[str, float] = {"nats": 0, "lossless_bits": 0}
+    complete = True
+    for portion in in_portions(source.in_order(), encoder):
+        if settings.eval_tokens and totals["tokens"] + portion.token_count > settings.eval_tokens:
+            portion, complete = portion.encoded_by(encoder, max(1, settings.eval_tokens - totals["tokens"])), False
+        found = score(model, portion, 512, settings.batch_size, accuracy=settings.has_pairs)
+        sums = {name: value + sum(getattr(found, name)) for name, value in sums.items()}
+        totals.update(tokens=sum(found.tokens), bytes=sum(found.bytes), first=found.ranked_first)
+        totals.update(documents=sum(passage.before is None for passage in portion.passages))
+        if not complete:
+            break
+    if not totals["tokens"]:
+        raise UserError(f"There is no text in {source.label}. Skipped: {wording.counts(+source.skipped) or 'nothing'}.")
+    if not math.isfinite(loss := sums["nats"] / totals["tokens"]):
+        raise UserError(
+            f"The loss of {settings.base} is not a number, so its weights are broken. Choose another model."
+        )
+    figures = {
+        "loss": loss,
+        "perplexity": perplexity(loss),
+        "bits_per_byte": sums["nats"] / math.log(2) / totals["bytes"],
+        "lossless_bits_per_byte": sums["lossless_bits"] / totals["bytes"],
+        "documents": totals["documents"],
+        "tokens": totals["tokens"],
+        "complete": complete,
+        "skipped": dict(+source.skipped),
+    }
+    if settings.has_pairs:
+        figures["token_accuracy"] = totals["first"] / totals["tokens"]
+    if predictions:
+        pairs = [passage for passage, _ in zip(source.in_order(), range(totals["documents"]), strict=False)]
+        figures |= predict(model, pairs, predictions, Sampling(max_new_tokens), settings.chat_template)
+    return figures
+
+
+class Words:
+    """ROUGE's own tokenizer drops every letter outside ASCII."""
+
+    def tokenize(self, text: str) -> list[str]:
+        letters = (char if unicodedata.category(char)[0] in "LMN" else " " for char in text.lower())
+        # Chinese and Japanese put no spaces between words, so there each character counts as one.
+        return "".join(f" {char} " if unicodedata.east_asian_width(char) == "W" else char for char in letters).split()
+
+
+def predict(model: LanguageModel, pairs: list[Passage], path: Path, sampling: Sampling, chat: bool) -> dict[str, float]:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer, exact, rouge = RougeScorer(["rougeL"], tokenizer=Words()), 0, 0.0
+    with path.open("w", encoding="utf-8") as file:
+        for pair in pairs:
+            prediction = "".join(continuation(model, pair.prompt, sampling, chat)).strip()
+            exact += prediction == pair.text.strip()
+            rouge += scorer.score(pair.text, prediction)["rougeL"].fmeasure
+            row = {"prompt": pair.prompt, "response": pair.text, "prediction": prediction}
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+    return {"exact_match": exact / len(pairs), "rouge_l": rouge / len(pairs)}

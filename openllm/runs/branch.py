@@ -1,0 +1,151 @@
+"""The `checkpoints` branch: a run's marker, its settings and its latest checkpoint, with no history."""
+
+import logging
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from huggingface_hub import HfApi
+
+from openllm.hub.budget import FILE as BUDGET_FILE
+from openllm.hub.budget import FREED_AFTER_SECONDS, Budget
+from openllm.hub.client import call, commit, files_under
+from openllm.hub.download import peek, pin
+from openllm.messages.errors import UserError
+from openllm.runs.folder import Record, Run
+from openllm.settings.asked import Settings
+from openllm.system.storage import versioned_bytes
+
+log = logging.getLogger(__name__)
+BRANCH = "checkpoints"
+
+
+def read_marker(repo_id: str, token: str | None = None, patience: float = 1) -> Record | None:
+    content = peek(repo_id, BRANCH, "run.json", token, patience)
+    return None if content is None else Record(**content)
+
+
+def description(settings: Settings, record: Record) -> dict[str, Path | bytes]:
+    return {"config.json": versioned_bytes(settings.but(output=None)), "run.json": versioned_bytes(record)}
+
+
+def write_marker(repo_id: str, settings: Settings, record: Record, claim: bool = False) -> None:
+    """A claim also clears whatever another run left on the branch."""
+    call(f"create a branch in {repo_id}", lambda: HfApi().create_branch(repo_id, branch=BRANCH, exist_ok=True))
+    commit(repo_id, description(settings, record), "Update the run's state", branch=BRANCH, only=claim)
+
+
+def mark(repo_id: str, run_id: str, state: str) -> None:
+    """Change the state in the Hub's marker, if the marker is this run's. Nothing depends on that succeeding."""
+    try:
+        if (marker := read_marker(repo_id)) and marker.run_id == run_id and marker.state != state:
+            content = versioned_bytes(marker.model_copy(update={"state": state}))
+            commit(repo_id, {"run.json": content}, f"Mark the run as {state}", branch=BRANCH, only=False)
+    except UserError as error:
+        log.warning(f"The Hub does not know that this run is {state}. {error}")
+
+
+def uploaded_step(repo_id: str) -> int:
+    return max(
+        (int(name.split("/")[0][5:]) for name in pin(repo_id, BRANCH).sizes if name.startswith("step-")), default=0
+    )
+
+
+def as_expense(repo_id: str, run: Run, checkpoint: Path) -> tuple[str, int]:
+    """A checkpoint's name in the budget, and its size."""
+    size = sum(path.stat().st_size for path in files_under(checkpoint).values())
+    return f"{repo_id}/{run.record().run_id}/{checkpoint.name}", size
+
+
+def upload_checkpoint(repo_id: str, run: Run, checkpoint: Path, budget: Budget | None = None) -> None:
+    """Now, whatever the budget says. It is charged all the same."""
+    budget = budget or Budget(repo_id)
+    tally = budget.after(*as_expense(repo_id, run, checkpoint))
+    files: dict[str, Path | bytes] = {
+        f"{checkpoint.name}/{name}": path for name, path in files_under(checkpoint).items()
+    }
+    files |= description(run.settings(), run.record()) | {BUDGET_FILE: versioned_bytes(tally)}
+    commit(repo_id, files, f"Checkpoint {checkpoint.name}", branch=BRANCH, only=True)
+    budget.keep(tally)
+    # Replaced files count toward the storage quota for ever, unless the branch is squashed.
+    call(f"tidy {repo_id}", lambda: HfApi().super_squash_history(repo_id, branch=BRANCH))
+
+
+def download_run(repo_id: str, run: Run) -> tuple[Settings, Record]:
+    """Put the checkpoint in the run folder. The settings are returned, not stored, for the caller to check."""
+    snapshot = pin(repo_id, BRANCH)
+    fetched = run.path / ".download"
+    snapshot.download(snapshot.sizes, into=fetched)
+    run.checkpoints.mkdir(exist_ok=True)
+    for checkpoint in fetched.glob("step-*"):
+        if not (run.checkpoints / checkpoint.name).exists():
+            checkpoint.rename(run.checkpoints / checkpoint.name)
+    stored = Run(fetched).settings(), Run(fetched).record()
+    shutil.rmtree(fetched)
+    return stored
+
+
+class Uploader:
+    """Sends the newest checkpoint from a thread of its own, so that the Hub never holds up a step."""
+
+    def __init__(self, repo_id: str, run: Run, gap_seconds: float, model_bytes: int) -> None:
+        self.repo_id, self.run, self.gap_seconds = repo_id, run, gap_seconds
+        self.budget, self.has_told_of_budget = Budget(repo_id, model_bytes), False
+        self.pending: Path | None = None
+        self.sending: Path | None = None
+        self.closing = threading.Event()
+        self.changed = threading.Condition()
+        self.thread = threading.Thread(target=self._work, daemon=True)
+        self.thread.start()
+
+    def offer(self, checkpoint: Path) -> None:
+        with self.changed:
+            self.pending = checkpoint
+            self.changed.notify()
+
+    def close(self) -> None:
+        """Send what is pending now, whatever the budget says, and wait for it."""
+        self.hurry()
+        self.thread.join()
+
+    def hurry(self) -> None:
+        with self.changed:
+            self.closing.set()
+            self.changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self.pending or self.closing.is_set())
+                self.sending, self.pending = self.pending, None
+            if self.sending is None:
+                return
+            started, last_chance = time.monotonic(), self.closing.is_set()
+            next_try = self._send(self.sending, last_chance)
+            if next_try is not None and not last_chance:
+                with self.changed:
+                    self.pending = self.pending or self.sending
+            self.sending = None
+            self.closing.wait(max(1, started + (next_try or self.gap_seconds) - time.monotonic()))
+
+    def _send(self, checkpoint: Path, last_chance: bool) -> float | None:
+        """None if it was sent, or else the seconds until the next try."""
+        try:
+            if not last_chance and (seconds := self._seconds_over_budget(checkpoint)):
+                return min(seconds, FREED_AFTER_SECONDS)
+            upload_checkpoint(self.repo_id, self.run, checkpoint, self.budget)
+        except Exception as error:  # training must outlive any fault of an upload
+            log.warning(f"A checkpoint did not reach the Hub, and is safe on this disk. {error}")
+            return self.gap_seconds
+        log.info(f"Uploaded checkpoint {checkpoint.name}.")
+        return None
+
+    def _seconds_over_budget(self, checkpoint: Path) -> float:
+        self.budget.catch_up(BRANCH)
+        name, size = as_expense(self.repo_id, self.run, checkpoint)
+        seconds = self.budget.seconds_until(name, size)
+        if seconds and not self.has_told_of_budget:
+            self.has_told_of_budget = True
+            log.warning(self.budget.notice(size))
+        return seconds

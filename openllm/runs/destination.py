@@ -1,0 +1,69 @@
+"""The repo that a run publishes to: its name, and the proof before step 1 that the upload can succeed."""
+
+import itertools
+import logging
+import re
+from pathlib import Path
+
+from huggingface_hub import HfApi
+
+from openllm.hub import repos
+from openllm.hub.client import HubError, call
+from openllm.hub.download import DATASET_NAME
+from openllm.messages.errors import UserError
+from openllm.runs import branch
+from openllm.settings.asked import DEFAULT_DATA, Settings
+
+log = logging.getLogger(__name__)
+
+
+def slug(text: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", text.lower()))[:30].strip("-")
+
+
+def data_name(source: str) -> str:
+    hub_name = None if Path(source).exists() else DATASET_NAME.fullmatch(source)
+    if hub_name:
+        return "" if hub_name["repo"] == DEFAULT_DATA else slug(hub_name["repo"].split("/")[1])
+    return slug(Path(source).name.split(".")[0]) or "custom"
+
+
+def automatic_name(family: str, base_steps: int, settings: Settings) -> str:
+    thousands = f"{(base_steps + settings.steps) / 1000:.3f}".rstrip("0").rstrip(".")
+    subject = next(filter(None, map(data_name, settings.data)), "")
+    return "-".join(filter(None, (family, subject, f"extended-{thousands}k")))
+
+
+def is_free(repo_id: str, run_id: str) -> bool:
+    """Whether the repo is missing, blank, or this run's own."""
+    try:
+        files = call(f"look at {repo_id}", lambda: HfApi().list_repo_files(repo_id))
+    except HubError as error:
+        if error.not_found:
+            return True
+        raise
+    marker = branch.read_marker(repo_id)
+    if marker and marker.run_id == run_id:
+        return True
+    return set(files) <= repos.BLANK_REPO and marker is None
+
+
+def check(push_to: str, run_id: str, overwrite: bool) -> str:
+    """The user's name, if the token and the name will do."""
+    user = repos.check_token(push_to)
+    if push_to != "auto" and not overwrite and not is_free(push_to, run_id):
+        raise UserError(f"{push_to} already holds another model. Choose another name, or pass --overwrite.")
+    return user
+
+
+def choose(push_to: str, name: str, run_id: str, overwrite: bool) -> str:
+    """The repo to use, where `name` is what `auto` would like. Nothing is created."""
+    user = check(push_to, run_id, overwrite)
+    if push_to != "auto":
+        return push_to
+    wanted = f"{user}/{name}"
+    numbered = (f"{wanted}-{number}" for number in itertools.count(2))
+    chosen = next(repo for repo in itertools.chain([wanted], numbered) if is_free(repo, run_id))
+    if chosen != wanted:
+        log.warning(f"Another run has the name {wanted}, so this one is {chosen}.")
+    return chosen

@@ -1,0 +1,32 @@
+"""What a page that strangers can reach may ask of the worker."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from openllm.hub.download import DATASET_NAME, MODEL_NAME
+from openllm.messages.errors import UserError
+from openllm.settings.asked import DATA_SETTINGS, MODEL_SETTINGS, SIZES, Settings, flag
+
+HOSTED = "OPENLLM_HOSTED"  # set for the workers of such a page
+BUILT_IN = (*SIZES, "scratch", "demo", "sample", "sample-earlier")
+
+
+def names_in(settings: Settings) -> list[tuple[str, str]]:
+    """Every model or data name, with the setting that holds it."""
+    models = [(setting, name) for setting in MODEL_SETTINGS if (name := getattr(settings, setting))]
+    return models + [(setting, name) for setting in DATA_SETTINGS for name in getattr(settings, setting)]
+
+
+def confine(settings: Settings, models: Iterable[Path], data: Iterable[Path]) -> None:
+    """Refuse any URL, and any path outside these. The worker runs in a folder where a Hub name is no path."""
+    model_folders, data_folders = ([path.resolve() for path in paths] for paths in (models, data))
+    for setting, name in names_in(settings):
+        folders = model_folders if setting in MODEL_SETTINGS else data_folders
+        on_hub = (MODEL_NAME if setting in MODEL_SETTINGS else DATASET_NAME).fullmatch(name) and ".." not in name
+        inside = Path(name).is_absolute() and any(Path(name).resolve().is_relative_to(folder) for folder in folders)
+        if not (name in BUILT_IN or on_hub or inside):
+            raise UserError(
+                f"A hosted page takes no path or URL for {flag(setting)}. Give OWNER/NAME, or upload files."
+            )
+    if settings.format_file:
+        raise UserError("A hosted page takes no format_file. Give its content as row_formats.")

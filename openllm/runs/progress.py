@@ -1,0 +1,177 @@
+"""What a run tells the world as it goes: status.json, metrics.jsonl, curves.json, the log and the progress bar."""
+
+import json
+import logging
+import statistics
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from huggingface_hub import get_token
+from huggingface_hub.utils import disable_progress_bars
+from tqdm import tqdm
+
+from openllm.messages import wording
+from openllm.runs.folder import READY, Run
+from openllm.runs.trackers import tracker
+from openllm.settings.asked import Settings
+from openllm.system.storage import write_json
+
+log = logging.getLogger(__name__)
+STATUS_GAP_SECONDS, CURVES_GAP_SECONDS = 0.2, 2
+CURVE_POINTS, SHOWN_WARNINGS = 200, 20
+CURVES = ("loss", "learning_rate", "eval_loss", "retain_loss")
+ABOUT_THE_MODEL = ("openllm.data", "openllm.models")  # warnings from these belong on the card too
+
+
+class Curve:
+    """A series that stays small: when it is full, neighbours are averaged."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[float, float]] = []
+        self.unplotted: list[tuple[float, float]] = []
+        self.stride = 1
+
+    def add(self, step: int, value: float) -> None:
+        self.unplotted.append((step, value))
+        if len(self.unplotted) == self.stride:
+            self.points.append(self._mean(self.unplotted))
+            self.unplotted = []
+        if len(self.points) == CURVE_POINTS:
+            self.points = [self._mean(self.points[at : at + 2]) for at in range(0, CURVE_POINTS, 2)]
+            self.stride *= 2
+
+    @staticmethod
+    def _mean(points: list[tuple[float, float]]) -> tuple[float, float]:
+        steps, values = zip(*points, strict=True)
+        return statistics.fmean(steps), statistics.fmean(values)
+
+
+class Progress(logging.Handler):
+    """Also the handler of the package's log, whose warnings it puts on the panel. Without a run, it writes nothing."""
+
+    def __init__(self, run: Run | None) -> None:
+        super().__init__()
+        self.run = run
+        earlier = run.stored_status() if run else {}
+        self.status: dict[str, Any] = {key: earlier.get(key, blank) for key, blank in READY.items()}
+        self.warnings: list[str] = []
+        self.caveats: list[str] = []
+        self.curves = {name: Curve() for name in CURVES}
+        self.recent: deque[tuple[float, dict[str, Any]]] = deque(maxlen=200)  # step lines, with when they ended
+        self.status_written = self.curves_written = 0.0
+        self.mutex = threading.RLock()
+        self.token = get_token()
+
+    @contextmanager
+    def listening(self) -> Iterator["Progress"]:
+        package = logging.getLogger("openllm")
+        package.addHandler(self)
+        try:
+            yield self
+        finally:
+            package.removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.scrubbed(self.format(record))
+        if record.name == "openllm.waiting" and (text or self.status.get("waiting")):
+            self.update(waiting=text or None)
+        if record.levelno == logging.WARNING and text not in self.warnings:
+            self.warnings.append(text)
+            self.caveats += [text] * record.name.startswith(ABOUT_THE_MODEL)
+            self.update(warnings=self.warnings[-SHOWN_WARNINGS:])
+        if self.run and text:
+            with self.run.log_path.open("a", encoding="utf-8") as file:
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def scrubbed(self, text: str) -> str:
+        return text.replace(self.token, "[token]") if self.token else text
+
+    def update(self, **changes: Any) -> None:
+        with self.mutex:
+            self.status |= changes
+            self.status_written = time.monotonic()
+            if self.run:
+                self.run.write_status(self.status)
+
+    def say(self, status: str, message: str, **changes: Any) -> None:
+        self.update(status=status, message=self.scrubbed(message), **changes)
+        log.info(message)
+
+    @contextmanager
+    def training(self, settings: Settings, earlier_metrics: str) -> Iterator[None]:
+        """`earlier_metrics` is metrics.jsonl as the checkpoint has it: later lines are about to be written again."""
+        self.settings = settings
+        self.status |= {"current_step": 0, "total_steps": settings.steps}
+        for line in earlier_metrics.splitlines():
+            self._absorb(json.loads(line))
+        with ExitStack() as stack:
+            if self.run:
+                self.run.metrics_path.write_text(earlier_metrics)
+                self.metrics = stack.enter_context(self.run.metrics_path.open("a", buffering=1))
+                self.track = stack.enter_context(tracker(settings.report_to, self.run, self.status["current_step"]))
+            disable_progress_bars()  # an upload's bars would draw over ours
+            hidden = not (self.run and sys.stderr.isatty())
+            layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
+            bar = tqdm(total=settings.steps, initial=self.status["current_step"], disable=hidden, bar_format=layout)
+            self.bar = stack.enter_context(bar)
+            try:
+                yield
+            finally:
+                self._write_curves()
+
+    def record(self, line: dict[str, Any], memory_bytes: int | None = None) -> None:
+        """A step's line or an evaluation's."""
+        self._absorb(line)
+        if not self.run:
+            return
+        self.metrics.write(json.dumps(line) + "\n")
+        self.track(line)
+        now, is_step = time.monotonic(), "tokens" in line
+        if is_step:
+            self.recent.append((now, line))
+        else:
+            losses = (f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+            log.info(f"step {line['step']}: {', '.join(losses)}")
+        is_logged = is_step and line["step"] % self.settings.log_every == 0
+        if is_logged or not is_step or now - self.status_written > STATUS_GAP_SECONDS:
+            self._report(is_logged, memory_bytes)
+        if now - self.curves_written > CURVES_GAP_SECONDS:
+            self._write_curves()
+
+    def _absorb(self, line: dict[str, Any]) -> None:
+        known = {name: line[name] for name in CURVES if line.get(name) is not None}
+        for name, value in known.items():
+            self.curves[name].add(line["step"], value)
+        with self.mutex:
+            self.status |= known | {"current_step": line["step"]}
+            if line["step"] == 0:
+                self.status |= {f"base_{name}": value for name, value in known.items()}
+
+    def _report(self, is_logged: bool, memory_bytes: int | None) -> None:
+        if not self.recent:
+            self.update()
+            return
+        step, seconds = self.status["current_step"], sum(line["seconds"] for _, line in self.recent)
+        speed = sum(line["tokens"] for _, line in self.recent) / seconds
+        # By the clock, so that evaluations and saves count too.
+        (first_end, first), (last_end, _) = self.recent[0], self.recent[-1]
+        left = (self.settings.steps - step) * (last_end - first_end + first["seconds"]) / len(self.recent)
+        memory = memory_bytes or self.status.get("peak_memory_bytes")
+        self.update(tokens_per_second=round(speed, 1), eta_seconds=round(left), peak_memory_bytes=memory)
+        figures = (
+            f"loss {self.status['loss'] or float('nan'):.4f}, {speed:,.0f} tokens/s, {wording.duration(left)} left"
+        )
+        self.bar.n = step
+        self.bar.set_postfix_str(figures)
+        if is_logged:
+            log.info(f"step {step}/{self.settings.steps}: {figures}", extra={"in_bar": not self.bar.disable})
+
+    def _write_curves(self) -> None:
+        self.curves_written = time.monotonic()
+        if self.run:
+            write_json(self.run.curves_path, {name: it.points + it.unplotted[-1:] for name, it in self.curves.items()})

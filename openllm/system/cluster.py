@@ -1,0 +1,106 @@
+"""The processes of a run, as `torchrun` starts them. With one process, every call here is a plain call."""
+
+import datetime
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+
+from openllm.messages.errors import UserError, explain
+
+T = TypeVar("T")
+PATIENCE = datetime.timedelta(hours=1)  # the main process may be downloading or saving a large model
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        # Python objects travel over gloo, so that agreeing on a stop does not wait for the GPU.
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE)
+    try:
+        yield
+    finally:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+
+
+def from_main(work: Callable[[], T]) -> T:
+    """Do the work in the main process alone. All get its result, or all fail."""
+    if size() == 1:
+        return work()
+    message: list[Any] = [None, None]
+    try:
+        if rank() == 0:
+            message[0] = work()
+    except Exception as error:
+        message[1] = explain(error) or f"The main process failed: {error!r}"
+        raise
+    finally:
+        distributed.broadcast_object_list(message, device=torch.device("cpu"))
+    if message[1]:
+        raise UserError(message[1])
+    return message[0]
+
+
+def from_all(value: T) -> list[T]:
+    values = [value] * size()
+    if size() > 1:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def total(value: Tensor) -> Tensor:
+    if size() > 1:
+        distributed.all_reduce(value)
+    return value
+
+
+def my_share(items: list[T], most: int) -> list[list[T]]:
+    """This process's passes, of at most `most` items. Every process has as many passes, so some may be empty."""
+    passes = math.ceil(len(items) / size() / most) * size()
+    return [items[at::passes] for at in range(rank(), passes, size())]
+
+
+def replicate(model: nn.Module, skips_weights: bool) -> nn.Module:
+    return nn.parallel.DistributedDataParallel(
+        model, find_unused_parameters=skips_weights, gradient_as_bucket_view=True
+    )
+
+
+def shard(model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
+    """Moves the model to the device a layer at a time. The tied embedding stays with the root."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (size(),))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+
+def gather_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A sharded model's weights and optimizer state by name: whole, on the main process's CPU, and empty elsewhere."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+
+    weights, state = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    return weights, dict(state.get("state", {}))  # type: ignore[arg-type]
+
+
+def laid_out_like(whole: Tensor, weight: Tensor) -> Tensor:
+    """`whole` on the weight's device, and sharded if the weight is."""
+    if not hasattr(weight, "device_mesh") or whole.shape != weight.shape:
+        return whole.to(weight.device, copy=True)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)  # type: ignore[attr-defined]

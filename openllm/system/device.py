@@ -1,0 +1,123 @@
+"""The device and the precision to compute in."""
+
+import logging
+import os
+
+import numpy as np
+import torch
+
+from openllm.messages import wording
+from openllm.messages.errors import UserError, first_line
+from openllm.system import machine
+
+log = logging.getLogger(__name__)
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def cuda_fault() -> str | None:
+    """Why torch cannot use a GPU that is there. A driver may be too old for torch, or a GPU for its kernels."""
+    if not (torch.cuda.is_available() or machine.gpu_names()):
+        return None
+    try:
+        torch.ones(1, device=f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % max(1, torch.cuda.device_count())}").add(
+            1
+        ).item()
+    except (RuntimeError, AssertionError) as error:
+        return first_line(error)
+    return None
+
+
+def choose_device(name: str) -> torch.device:
+    """The device, set up for speed."""
+    fault = cuda_fault() if name.startswith(("auto", "cuda")) else None
+    if fault and name != "auto":
+        raise UserError(machine.unusable_gpu(fault))
+    if fault:
+        log.warning(f"{machine.unusable_gpu(fault)} Until then the CPU does the work.")
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # processes cannot exchange an Apple GPU's tensors
+    available = {
+        "cuda": torch.cuda.is_available() and not fault,
+        "mps": is_alone and torch.mps.is_available(),
+        "cpu": True,
+    }
+    device = torch.device(next(kind for kind, there in available.items() if there) if name == "auto" else name)
+    if device.type == "cuda" and (device.index is None or "LOCAL_RANK" in os.environ):
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    if not available[device.type] or (device.type == "cuda" and device.index >= torch.cuda.device_count()):
+        raise UserError(f"There is no device {device} here, or this torch was built without it. Use --device auto.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+    if device.type == "cpu":
+        machine.keep_freed_memory()
+        # Packed passes seldom repeat a shape, so a large cache of oneDNN's kernels would only hold memory.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "32")
+        torch.set_flush_denormal(True)  # a softmax over a vocabulary is full of them, and they are slow
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(machine.cpu_cores())
+    return device
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is up to a hundred times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "bf16" and not has_bf16(device):
+        raise UserError(f"This {device.type.upper()} has no bf16 in hardware, so it would crawl. Use --precision auto.")
+    if precision in DTYPES:
+        return DTYPES[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if has_bf16(device) else torch.float16
+    return torch.bfloat16 if precision == "fastest" and has_bf16(device) else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if half else None, enabled=half)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    # From pinned memory the copy is queued, and the host does not wait for the GPU.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    threads = torch.get_num_threads()
+    names = {"cpu": f"CPU, {threads} thread{'s' * (threads > 1)}", "mps": "Apple GPU"}
+    name = names.get(device.type) or torch.cuda.get_device_name(device)
+    return f"{name}, {next(word for word, it in DTYPES.items() if it == dtype)}"
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else machine.peak_memory_bytes()
+
+
+def free_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":  # which shares the machine's memory, but may not have all of it
+        return min(
+            machine.free_memory_bytes(), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        )
+    return machine.free_memory_bytes()
+
+
+def check_room_to_train(weights: int, what: str, cure: str) -> None:
+    """Before new weights are made, since a machine that runs out of memory may hang or kill without a word."""
+    if (needed := 4 * weights) > (free := machine.free_memory_bytes()):
+        raise UserError(f"{what} needs over {wording.size(needed)} of memory, and {wording.size(free)} is free. {cure}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = str(error) if isinstance(error, RuntimeError) else ""
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in said or "out of memory" in said
+    )

@@ -1,0 +1,100 @@
+"""Writes that a kill cannot leave half done, and the version check that every stored format shares."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from openllm.messages.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def check_version(version: Any, what: object) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{what} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade openllm-space to open it."
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Correct or replace the file.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object, in curly brackets. Correct or replace the file.")
+    return content
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    check_version(content.pop("format_version", FORMAT_VERSION), path)
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def write_versioned(path: Path, content: Mapping[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **content})
+
+
+def versioned_bytes(content: BaseModel) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **content.model_dump(mode="json")}, indent=2).encode()
+
+
+@contextmanager
+def atomic_folder(final: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the name `final` only once all of it is on the disk."""
+    draft, replaced = final.with_name(f".{final.name}.draft"), final.with_name(f".{final.name}.replaced")
+    for leftover in (draft, replaced):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in filter(Path.is_file, draft.rglob("*")):
+            path.chmod(draft.stat().st_mode & 0o666)  # the umask's mode, where safetensors gives 0600
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        if final.exists():
+            final.rename(replaced)
+        draft.rename(final)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+Files = Mapping[str, bytes]
+
+
+def write_files(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def amend_json(path: Path, changes: Mapping[str, Any], dropped: tuple[str, ...] = ()) -> None:
+    """Change a JSON file, or make it. If it says so already, its bytes stay."""
+    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    wanted = {key: value for key, value in merged(stored, changes).items() if key not in dropped}
+    if wanted != stored:
+        write_json(path, wanted)
+
+
+def merged(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(stored)
+    for key, value in changes.items():
+        is_inner_config = key.endswith("_config") and isinstance(value, dict) and isinstance(stored.get(key), dict)
+        result[key] = merged(stored[key], value) if is_inner_config else value
+    return result

@@ -1,0 +1,1 @@
+"""Text to tokens and back, for OpenLLM's tokenizer and for any of `transformers`."""

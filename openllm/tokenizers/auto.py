@@ -1,0 +1,102 @@
+"""A `transformers` tokenizer, with stand-ins for the special tokens that it lacks."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from openllm.data.windows import shared_start
+from openllm.hub.model_files import SMALL_FILES, TOKENIZER_FILES, ModelFiles
+from openllm.messages.errors import UserError, first_line
+from openllm.system.storage import amend_json, read_json, write_files
+
+log = logging.getLogger(__name__)
+NEW_EOS = "<|endoftext|>"
+
+
+class AutoTokenizer:
+    def __init__(self, holder: ModelFiles, trust_remote_code: bool) -> None:
+        import transformers
+
+        code = ["*.py"] if trust_remote_code else []
+        folder, name = holder.fetch(*SMALL_FILES, *TOKENIZER_FILES, *code), holder.name
+        transformers.logging.disable_progress_bar()
+        try:
+            inner: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            if len(inner) <= len(inner.all_special_ids) + 1:
+                raise ValueError("it has no vocabulary files")
+        except ImportError:
+            raise
+        except Exception as error:  # transformers has no one type for this
+            raise UserError(
+                f"{name} has no usable tokenizer ({first_line(error)}). Name one with --tokenizer."
+            ) from None
+        self.files = holder.contents(*TOKENIZER_FILES, *inner.vocab_files_names.values(), *code)
+        self.model_type = holder.json("config.json").get("model_type")
+        self.is_changed = inner.eos_token is None
+        if inner.eos_token is None:
+            inner.add_special_tokens({"eos_token": inner.sep_token or inner.bos_token or NEW_EOS})
+            log.warning(f"The tokenizer has no EOS token, so documents end with {inner.eos_token}.")
+        self.inner, self.size, self.has_chat_template = inner, len(inner), bool(inner.chat_template)
+        self.eos: int = inner.eos_token_id
+        # Without a BOS, EOS opens a document too, so that its first token is scored.
+        self.bos: int = self.eos if inner.bos_token_id is None else inner.bos_token_id
+        self.unk: int | None = None if inner.unk_token_id in (self.bos, self.eos) else inner.unk_token_id
+
+    def _call(self, text: Any, **options: Any) -> Any:
+        return self.inner(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # A special token's name in a user's text is text.
+        return self._call(texts, split_special_tokens=True)["input_ids"] if texts else []
+
+    def decode(self, ids: list[int]) -> str:
+        shown = [token for token in ids if token not in (self.bos, self.eos)]
+        return self.inner.decode(shown, clean_up_tokenization_spaces=False)
+
+    def encode_turn(self, conversation: list[dict[str, str]], reply: str) -> tuple[list[int], list[int]]:
+        try:
+            asked = self.inner.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+            whole = self.inner.apply_chat_template(
+                [*conversation, {"role": "assistant", "content": reply}], tokenize=False
+            )
+        except ImportError:
+            raise
+        except Exception as error:  # a template can raise anything
+            raise UserError(
+                f"The chat template refuses a conversation ({first_line(error)}). Correct its turns."
+            ) from None
+        prompt, ids = self._call([asked, whole], split_special_tokens=False)["input_ids"]
+        shared = shared_start(prompt, ids)
+        answer = ids[shared:]
+        # What a template writes after the turn's EOS is never generated.
+        end = answer.index(self.eos) if self.eos in answer else len(answer)
+        return ids[:shared] or [self.bos], [*answer[:end], self.eos]
+
+    def unknown_bytes(self, text: str) -> int:
+        if self.unk is None or not self.inner.is_fast:
+            return 0
+        encoded = self._call(text, split_special_tokens=True, return_offsets_mapping=True)
+        spans = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return sum(len(text[start:end].encode()) for token, (start, end) in spans if token == self.unk)
+
+    def save(self, folder: Path, context: int) -> None:
+        path = folder / "tokenizer_config.json"
+        if self.is_changed:
+            self.inner.save_pretrained(folder)
+        else:
+            write_files(folder, self.files)
+        stored = read_json(path) if path.exists() else {}
+        model = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        # Files that name no class get theirs from the model beside them.
+        if self.is_changed or not (stored.get("tokenizer_class") or model.get("model_type", "") == self.model_type):
+            self._write_for_both_versions(path, stored)
+        if context > self.inner.model_max_length and "rope_scaling" in model:
+            amend_json(path, {"model_max_length": context})
+
+    def _write_for_both_versions(self, path: Path, stored: dict[str, Any]) -> None:
+        """Under the names that transformers 4 and 5 both read."""
+        name = type(self.inner).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
+        changes: dict[str, Any] = {"tokenizer_class": name, "model_input_names": ["input_ids", "attention_mask"]}
+        if isinstance(stored.get("extra_special_tokens"), list):
+            changes["additional_special_tokens"] = stored["extra_special_tokens"]
+        amend_json(path, changes, ("extra_special_tokens",) if "additional_special_tokens" in changes else ())

@@ -1,0 +1,75 @@
+"""Learning a vocabulary from the data: a whole one for a new model, or more pieces for a base."""
+
+import io
+import logging
+from collections import Counter
+from typing import Any
+
+import sentencepiece
+
+from openllm.messages.errors import UserError, first_line
+from openllm.tokenizers.pieces import NORMAL, ModelProto, PieceTokenizer
+
+log = logging.getLogger(__name__)
+SAMPLE_CHARACTERS = 20 * 10**6
+LONGEST_LINE = 2000
+
+
+def learn_pieces(texts: list[str], size: int, **options: Any) -> bytes:
+    lines = (line for text in texts for line in text.splitlines())
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(
+                line[at : at + LONGEST_LINE] for line in lines for at in range(0, len(line), LONGEST_LINE)
+            ),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            normalization_rule_name="identity",
+            max_sentence_length=4 * LONGEST_LINE,
+            pad_id=0,
+            unk_id=1,
+            bos_id=2,
+            eos_id=3,
+            minloglevel=2,
+            **options,
+        )
+    except (RuntimeError, ValueError) as error:
+        reason = first_line(error).rpartition("] ")[2].partition(". Increase")[0]
+        raise UserError(f"No tokenizer could be learned ({reason}). Raise --vocab-size, or give more text.") from None
+    return model.getvalue()
+
+
+def new_tokenizer(texts: list[str], size: int) -> PieceTokenizer:
+    """It can spell anything, line breaks and indentation included."""
+    options = {"byte_fallback": True, "remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
+    tokenizer = PieceTokenizer(learn_pieces(texts, size, **options))
+    if tokenizer.size < size:
+        log.warning(f"The text supports a vocabulary of {tokenizer.size:,} tokens, not the {size:,} asked for.")
+    return tokenizer
+
+
+def extended_tokenizer(base: PieceTokenizer, texts: list[str], count: int) -> PieceTokenizer:
+    """The old pieces at their old ids; then the missing characters, most frequent first; then new merges."""
+    texts = [base.spellable(text) for text in texts]
+    proto = ModelProto.FromString(base.model)
+    known = {piece.piece for piece in proto.pieces}
+    characters = Counter(char for text in texts for char in text if not char.isspace())
+    added = [char for char, _ in characters.most_common() if char not in known][:count]
+    known |= set(added)
+    learned = learn_pieces(texts, len(characters) + base.size + 2 * count, character_coverage=1.0)
+    for candidate in ModelProto.FromString(learned).pieces:
+        piece = candidate.piece
+        reachable = any(piece[:at] in known and piece[at:] in known for at in range(1, len(piece)))
+        if len(added) < count and candidate.type == NORMAL and piece not in known and reachable:
+            added.append(piece)
+            known.add(piece)
+    if len(added) < count:
+        log.warning(f"The text supports {len(added):,} new tokens, not the {count:,} asked for.")
+    lowest = min(piece.score for piece in proto.pieces)
+    for rank, piece in enumerate(added, 1):
+        proto.pieces.add(piece=piece, score=lowest - rank, type=NORMAL)  # every old merge comes first, as it did
+    proto.trainer_spec.vocab_size = len(proto.pieces)
+    return PieceTokenizer(proto.SerializeToString())
