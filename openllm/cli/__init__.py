@@ -7,7 +7,8 @@ import sys
 from tqdm import tqdm
 
 from openllm.cli.parser import make_parser
-from openllm.messages.errors import explain
+from openllm.messages import explain
+from openllm.messages.notices import heard_by, kind_of_notice
 from openllm.system import machine
 
 
@@ -15,19 +16,17 @@ class Console(logging.Handler):
     """Writes above the progress bar, and leaves out what the bar already shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() and not getattr(record, "in_bar", False):
+        if record.getMessage() and kind_of_notice(record) != "in bar":
             tqdm.write(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), sys.stderr)
 
 
 def run(arguments: list[str] | None = None) -> int:
     """Returns the exit status."""
     options = vars(make_parser().parse_args(arguments))
-    package, console = logging.getLogger("openllm"), Console(logging.INFO)
-    package.setLevel(logging.DEBUG)
-    package.propagate = False
-    package.addHandler(console if os.environ.get("RANK", "0") == "0" else logging.NullHandler())
+    console = Console(logging.INFO) if os.environ.get("RANK", "0") == "0" else logging.NullHandler()
     try:
-        options.pop("command")(options)
+        with heard_by(console):
+            options.pop("command")(options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`
@@ -37,8 +36,6 @@ def run(arguments: list[str] | None = None) -> int:
             raise
         print(f"Error: {message}", file=sys.stderr)
         return getattr(error, "exit_status", 1)
-    finally:
-        package.removeHandler(console)
     return 0
 
 

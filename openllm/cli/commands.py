@@ -5,7 +5,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.runs.folder import ACTIVE, Run
 from openllm.settings.asked import DEMO, Settings, make_settings, read_settings_file
 

@@ -1,12 +1,11 @@
 """Whether a tokenizer suits some text, and how long a run that text can bear."""
 
-import logging
 import re
 
 from openllm.data.windows import Tokenizer
+from openllm.messages import Message, caveat
 from openllm.settings.asked import Settings
 
-log = logging.getLogger(__name__)
 MUCH_UNKNOWN = 0.02
 GOOD_PASSES, MANY_PASSES = 3, 5
 LAYOUT = re.compile(r"\n[ \t]+\S|\n[#*>|-]|\t|(?:\n[^\n]{1,60}){4}\n")  # indents, Markdown, or a run of short lines
@@ -14,28 +13,35 @@ CHARACTERS_PER_TOKEN = 4
 FEWEST_STEPS, MOST_STEPS = 100, 10_000
 
 
-def tokenizer_warnings(texts: list[str], tokenizer: Tokenizer) -> list[str]:
+def tokenizer_warnings(texts: list[str], tokenizer: Tokenizer) -> list[Message]:
     warnings = []
     size = sum(len(text.encode()) for text in texts)
     if (lost := sum(map(tokenizer.unknown_bytes, texts)) / max(size, 1)) > MUCH_UNKNOWN:
         warnings.append(
-            f"{lost:.0%} of the text becomes <unk>, which the model can neither read nor write. "
-            "Use --add-tokens on an OpenLLM base, or a base that covers this script."
+            Message(
+                "{lost:.0%} of the text becomes <unk>, which the model can neither read nor write. Use --add-tokens on "
+                "an OpenLLM base, or a base that covers this script.",
+                lost=lost,
+            )
         )
     keeps_lines = "\n" in tokenizer.decode(tokenizer.encode(["a\nb"])[0])
     if not keeps_lines and sum(len(text) for text in texts if LAYOUT.search(text)) > size / 10:
         warnings.append(
-            "This tokenizer turns line breaks and tabs into spaces, so the layout of code, Markdown or verse is lost. "
-            "HuggingFaceTB/SmolLM2-135M, distilbert/distilgpt2 and scratch keep it."
+            Message(
+                "This tokenizer turns line breaks and tabs into spaces, so the layout of code, Markdown or verse is "
+                "lost. HuggingFaceTB/SmolLM2-135M, distilbert/distilgpt2 and scratch keep it."
+            )
         )
     return warnings
 
 
 def warn_of_passes(passes: float) -> None:
     if passes > MANY_PASSES:
-        cure = "Use fewer steps, or more text."
-        log.warning(
-            f"The run passes over the data {int(passes):,} times or more, so the model may learn it by heart. {cure}"
+        cure = Message("Use fewer steps, or more text.")
+        caveat(
+            "The run passes over the data {passes:,} times or more, so the model may learn it by heart. {cure}",
+            passes=int(passes),
+            cure=cure,
         )
 
 

@@ -1,7 +1,6 @@
 """All the text of a run: what it trains on, what it replays, and the two sets that judge it."""
 
 import itertools
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,12 +12,10 @@ from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
 from openllm.data.testset import TestSet
 from openllm.data.windows import Encoder, Tokenizer
-from openllm.messages import wording
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, caveat, wording
 from openllm.settings.asked import DATA_SETTINGS, Settings
 from openllm.system.storage import read_json
 
-log = logging.getLogger(__name__)
 GIVEN_SET_TOKENS = 100_000
 JUDGED_CHARACTERS = 200_000
 QUOTE_CHARACTERS = 24
@@ -72,9 +69,13 @@ class Corpus:
             for was, now in itertools.zip_longest(earlier[role], files, fillvalue=("", "")):
                 if was[1] != now[1]:
                     added = now[0] and now[0] not in dict(earlier[role]) and len(files) > len(earlier[role])
+                    if added:
+                        change = Message("{name} is new", name=now[0])
+                    else:
+                        change = Message("{name} differs or is gone", name=was[0] or now[0])
                     raise UserError(
-                        f"The data has changed since the run began: {now[0] if added else was[0] or now[0]} "
-                        f"{'is new' if added else 'differs or is gone'}. Put it back as it was, or start a new run."
+                        "The data has changed since the run began: {change}. Put it back as it was, or start anew.",
+                        change=change,
                     )
 
     def share_of(self, source: Source, settings: Settings) -> float:
@@ -92,7 +93,11 @@ class Corpus:
                 sets[name] = TestSet.take(source.in_order(), encoder, True, settings.eval_tokens or GIVEN_SET_TOKENS)
                 if not sets[name].complete:
                     count = sets[name].token_count
-                    log.warning(f"Only the first {count:,} tokens of {source.label} are scored; see --eval-tokens.")
+                    caveat(
+                        "Only the first {count:,} tokens of {label} are scored; see --eval-tokens.",
+                        count=count,
+                        label=source.label,
+                    )
             elif sources := self.sources[cut_from]:
                 passages: list[Passage] = []
                 weights = settings.data_weights if len(sources) > 1 else (1,)
@@ -134,17 +139,24 @@ class Corpus:
     def report(self, settings: Settings, tokenizer: Tokenizer) -> None:
         """Warn of whatever text the model will not see as it is."""
         for warning in tokenizer_warnings(self.sample_text(JUDGED_CHARACTERS), tokenizer):
-            log.warning(warning)
+            caveat(warning)
         for source in itertools.chain(*self.sources.values()):
             if +source.skipped:
                 so_far = " so far" if source.characters is None else ""
-                log.warning(f"Skipped{so_far} in {source.label}: {wording.counts(+source.skipped)}.")
+                caveat(
+                    "Skipped{so_far} in {label}: {counts}.",
+                    so_far=so_far,
+                    label=source.label,
+                    counts=wording.counts(+source.skipped),
+                )
             if source.capped:
-                log.warning(
-                    f"Only the first {settings.max_documents:,} documents of {source.label} are used, as asked."
+                caveat(
+                    "Only the first {max_documents:,} documents of {label} are used, as asked.",
+                    max_documents=settings.max_documents,
+                    label=source.label,
                 )
             if settings.dedupe and source.characters is None:
-                log.warning(f"{source.label} is streamed, so repeats are removed only within each part of it.")
+                caveat("{label} is streamed, so repeats are removed only within each part of it.", label=source.label)
 
     def may_quote_private_text(self, text: str) -> bool:
         """Whether a model's words might come from private data. Data too large to search counts as a yes."""

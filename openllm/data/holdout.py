@@ -11,7 +11,7 @@ import xxhash
 
 from openllm.data.passages import LEAD_IN_CHARACTERS, Passage
 from openllm.data.sources import Source
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 
 KEYS = 2**64
 SHORTEST_UNIT = 100  # characters; headings and closing brackets repeat everywhere, and prove nothing
@@ -104,8 +104,9 @@ def held_out(source: Source, share: float) -> Iterator[Passage]:
     distinct = len(found) + len(others)
     if distinct < 2 or not others:
         raise UserError(
-            f"{source.label} is too small to hold any text out for evaluation. Add more text, cut it into more "
-            "documents with --split-on paragraph or line, or give held-out text with --eval-data."
+            "{label} is too small to hold any text out for evaluation. Add more text, cut it into more documents "
+            "with --split-on paragraph or line, or give held-out text with --eval-data.",
+            label=source.label,
         )
     # By chance, small data may have too little under the share.
     wanted = max(1, min(FEWEST_UNITS, distinct // 10))

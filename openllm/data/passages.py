@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from openllm.data.reading import limits
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 SEPARATORS = {"file": None, "paragraph": BLANK_LINE, "line": re.compile(r"\n")}
@@ -64,5 +64,9 @@ def from_running_text(name: str, chunks: Iterable[str], split_on: str, size: int
             yield from unfinished[:-1]
             rest, before = unfinished[-1].text + rest[len(rest.rstrip()) :], unfinished[-1].before
         if len(rest) > limits.ROW_CHARACTERS:
-            raise UserError(f"{name} has over {limits.ROW_CHARACTERS:,} blank characters in a row. Remove them.")
+            raise UserError(
+                "{name} has over {row_characters:,} blank characters in a row. Remove them.",
+                name=name,
+                row_characters=limits.ROW_CHARACTERS,
+            )
     yield from pieces(rest)

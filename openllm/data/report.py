@@ -11,6 +11,7 @@ from openllm.data.holdout import scattered
 from openllm.data.passages import Passage
 from openllm.data.sources import Source, digest_of
 from openllm.data.windows import Encoder
+from openllm.messages import Message
 from openllm.settings.asked import Settings
 
 SAMPLE_CHARACTERS = 20 * 10**6
@@ -49,7 +50,7 @@ def report(source: Source, settings: Settings, encoder: Encoder | None) -> dict[
     facts: dict[str, Any] = {"documents": len(lengths), "characters": sum(lengths), "sampled": not whole}
     scale = 1 if whole else (source.characters or 0) / sum(lengths)
     if not whole:
-        facts["note"] = "The data is large, so these figures describe a sample of it."
+        facts["note"] = Message("The data is large, so these figures describe a sample of it.")
     if not whole and source.characters:
         facts |= {"total_documents": sum(it.ends for it in source.in_order()), "total_characters": source.characters}
     facts |= {"characters_per_document": spread(lengths), "repeats": len(digests) - len(set(digests))}

@@ -25,8 +25,7 @@ from openllm.data.reading.remote import HubDataset, Part, Shard, find_dataset
 from openllm.data.reading.sample import SAMPLES, sample_file
 from openllm.hub.client import HubError
 from openllm.hub.download import DATASET_NAME
-from openllm.messages import wording
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, sentences, wording
 
 PART_CHARACTERS = 2**15
 
@@ -61,13 +60,13 @@ def locate(name: str) -> Path | HubDataset | DataFile:
         return Path(os.path.abspath(path))
     if name in SAMPLES:
         return sample_file(name)
-    missing = f"There is no file or folder {name}."
+    missing = Message("There is no file or folder {name}.", name=name)
     if not (hub_name := DATASET_NAME.fullmatch(name)) or (os.path.isdir(path.parent) and path.suffix):
-        raise UserError(f"{missing} Check the path, or name a Hub dataset as OWNER/NAME.")
+        raise UserError("{missing} Check the path, or name a Hub dataset as OWNER/NAME.", missing=missing)
     try:
         return find_dataset(hub_name)
     except HubError as error:
-        raise UserError(f"{missing} {error}" if error.not_found else str(error)) from None
+        raise UserError(sentences(missing if error.not_found else None, error)) from None
 
 
 class Spool:
@@ -178,5 +177,10 @@ def open_source(names: Iterable[str], reading: Reading) -> Source:
         source.shards.insert(0, lambda: spool.parts)
     if not source.shards:
         passed_over = f" Skipped: {wording.counts(skipped)}." if skipped else ""
-        raise UserError(f"There is no text in {source.label}.{passed_over} The formats read are {SUPPORTED}.")
+        raise UserError(
+            "There is no text in {label}.{passed_over} The formats read are {supported}.",
+            label=source.label,
+            passed_over=passed_over,
+            supported=SUPPORTED,
+        )
     return source

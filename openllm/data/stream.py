@@ -1,7 +1,6 @@
 """The endless, shuffled stream of training sequences, and the small state from which it resumes exactly."""
 
 import itertools
-import logging
 import random
 import threading
 from collections.abc import Iterator
@@ -12,9 +11,8 @@ from openllm.data.holdout import HoldOut
 from openllm.data.passages import Passage
 from openllm.data.sources import Source
 from openllm.data.windows import Encoder, Sequence, count_scored, pack
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 
-log = logging.getLogger(__name__)
 BLOCK_CHARACTERS = 2**19  # stored positions depend on this and on the order below: a change needs a new format version
 
 
@@ -51,7 +49,9 @@ class Stream:
         while self.taken == len((block := self.block_at(self.start)).sequences):
             self.start, self.taken = block.end, 0
             if self.start.epoch > first_epoch + 1:
-                raise UserError(f"All of {self.source.label} is held out for evaluation. Give other text to train on.")
+                raise UserError(
+                    "All of {label} is held out for evaluation. Give other text to train on.", label=self.source.label
+                )
         self.taken += 1
         return block.sequences[self.taken - 1]
 

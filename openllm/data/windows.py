@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import logging
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from openllm.data.passages import Passage
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, caveat
 
-log = logging.getLogger(__name__)
 IGNORED = -1
 
 
@@ -111,9 +109,10 @@ class Encoder:
             return prompt
         self.shortened_prompts += 1
         if self.shortened_prompts == 1:
-            log.warning(
-                f"Some prompts do not fit {self.length} tokens and are shortened; every response is scored whole. "
-                "Raise --seq-len to keep more of them."
+            caveat(
+                "Some prompts do not fit {length} tokens and are shortened; every response is scored whole. Raise "
+                "--seq-len to keep more of them.",
+                length=self.length,
             )
         return prompt[: room - keep_end] + prompt[-keep_end:]
 

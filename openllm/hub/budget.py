@@ -15,8 +15,7 @@ from pydantic import BaseModel
 
 from openllm.hub.client import HubError, whoami
 from openllm.hub.download import peek
-from openllm.messages import wording
-from openllm.messages.errors import UsageError, UserError
+from openllm.messages import Message, UsageError, UserError, wording
 from openllm.system.storage import read_versioned, write_versioned
 
 FILE = "budget.json"
@@ -49,7 +48,11 @@ def stated_storage() -> float | None:
     with contextlib.suppress(ValueError):
         if 0 < float(stated) < math.inf:
             return float(stated) * 1e9
-    raise UsageError(f"{STORAGE_VARIABLE} is {stated!r}. Set it to a number of gigabytes above 0, or unset it.")
+    raise UsageError(
+        "{storage_variable} is {stated!r}. Set it to a number of gigabytes above 0, or unset it.",
+        storage_variable=STORAGE_VARIABLE,
+        stated=stated,
+    )
 
 
 def storage_of(owner: str, user: dict[str, Any]) -> float:
@@ -125,11 +128,15 @@ class Budget:
             write_versioned(self.path, tally.model_dump())
 
     def notice(self, size: int) -> str:
-        when = "only when the run stops or ends"
+        when = Message("only when the run stops or ends")
         if allowance := self.allowance(size):
             gap = wording.duration(min(FREED_AFTER_SECONDS, size / allowance[1]))
-            when = f"every {gap}, and when the run stops or ends"
-        return (
-            f"To leave room for the model in {self.storage / 1e9:,g} GB of storage on the Hub, checkpoints of "
-            f"{wording.size(size)} now go up {when}. If the account has more, set {STORAGE_VARIABLE}."
+            when = Message("every {gap}, and when the run stops or ends", gap=gap)
+        return Message(
+            "To leave room for the model in {storage:,g} GB of storage on the Hub, checkpoints of {size} now go up "
+            "{when}. If the account has more, set {storage_variable}.",
+            storage=self.storage / 1000000000.0,
+            size=wording.size(size),
+            when=when,
+            storage_variable=STORAGE_VARIABLE,
         )

@@ -1,7 +1,6 @@
 """One way to call the Hub: with a timeout, retried while the fault may pass, and explained when it will not."""
 
 import functools
-import logging
 import os
 import re
 import time
@@ -22,8 +21,7 @@ from huggingface_hub.utils import tqdm as hub_tqdm
 from huggingface_hub.utils._http import default_client_factory
 from tqdm import tqdm
 
-from openllm.messages import wording
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import Message, UserError, first_line, wait, wording
 
 T = TypeVar("T")
 
@@ -33,15 +31,13 @@ IDENTITY_SECONDS = 600
 RATE_WINDOW_SECONDS = 300
 # Multiples of the patience for ordinary calls: the more work is at stake, the longer we keep trying.
 UPLOAD_PATIENCE, STREAM_PATIENCE = 4, 40
-TOKEN_CURE = "Set HF_TOKEN to a token with write access from huggingface.co/settings/tokens, or sign in again."
+TOKEN_CURE = Message("Set HF_TOKEN to a token with write access from huggingface.co/settings/tokens, or sign in again.")
 # hf_xet raises ConnectionError for every failure, and keeps nothing of a reply but its status.
 XET_REPLY = re.compile(r"HTTP status \w+ error \((?P<status>\d{3}) ?(?P<reason>[^)]*)\)")
 
-waiting = logging.getLogger("openllm.waiting")  # the panel shows its last message; an empty one clears it
-
 
 class HubError(UserError):
-    def __init__(self, message: str, status: int | None = None, passing: bool = False, lifts_in: int = 0) -> None:
+    def __init__(self, message: Message, status: int | None = None, passing: bool = False, lifts_in: int = 0) -> None:
         super().__init__(message)
         self.status, self.passing = status, passing
         self.lifts_in = lifts_in  # seconds, if the Hub said when its rate limit ends
@@ -61,7 +57,7 @@ def add_timeout(request: httpx.Request) -> None:
 def report_trouble(response: httpx.Response) -> None:
     # The library retries some calls by itself, out of sight of `call`.
     if is_passing_status(response.status_code):
-        waiting.info(f"Waiting for the Hub, which answered {response.status_code}.")
+        wait("Waiting for the Hub, which answered {status_code}.", status_code=response.status_code)
 
 
 def check_validation(response: httpx.Response) -> None:
@@ -96,65 +92,128 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def diagnose(error: BaseException, action: str) -> HubError | None:
     """What went wrong on the network, found under the libraries' wrappers; None if the fault lies elsewhere."""
-    failed = f"Could not {action}"
+    failed = Message("Could not {action}", action=action)
     for cause in causes(error):
         if isinstance(cause, HubError):
             return cause
         if isinstance(cause, errors.LocalTokenNotFoundError):
-            return HubError(f"{failed}: there is no token. {TOKEN_CURE}", 401)
+            return HubError(
+                Message("{failed}: there is no token. {token_cure}", failed=failed, token_cure=TOKEN_CURE), 401
+            )
         if isinstance(cause, errors.HFValidationError):
-            return HubError(f"{failed}: that is not a valid name. Use OWNER/NAME, in letters, digits, - _ and .")
+            return HubError(
+                Message(
+                    "{failed}: that is not a valid name. Use OWNER/NAME, in letters, digits, - _ and .", failed=failed
+                )
+            )
         if isinstance(cause, errors.OfflineModeIsEnabled):
-            return HubError(f"{failed}: HF_HUB_OFFLINE is set. Unset it, or use a local folder.")
+            return HubError(Message("{failed}: HF_HUB_OFFLINE is set. Unset it, or use a local folder.", failed=failed))
         if isinstance(cause, errors.HfHubHTTPError | httpx.HTTPStatusError):
             return diagnose_reply(cause, failed)
         if isinstance(cause, ConnectionError) and (reply := XET_REPLY.search(str(cause))):
             return diagnose_transfer(int(reply["status"]), reply["reason"], failed)
         if isinstance(cause, httpx.TransportError | ConnectionError | TimeoutError):
-            message = f"{failed}: the Hub cannot be reached ({first_line(cause)}). Check the network and try again."
+            message = Message(
+                "{failed}: the Hub cannot be reached ({reason}). Check the network and try again.",
+                failed=failed,
+                reason=first_line(cause),
+            )
             return HubError(message, passing=True)
     return None
 
 
 def diagnose_transfer(status: int, reason: str, failed: str) -> HubError:
     if is_passing_status(status):
-        message = f"{failed}: the Hub's storage keeps answering {status} ({reason}). Try again later."
+        message = Message(
+            "{failed}: the Hub's storage keeps answering {status} ({reason}). Try again later.",
+            failed=failed,
+            status=status,
+            reason=reason,
+        )
         return HubError(message, status, passing=True)
-    cure = "Check that the token has access to the repo, and that the account's storage quota is not full."
-    return HubError(f"{failed}: the Hub's storage refused the transfer with {status} ({reason}). {cure}", status)
+    cure = Message("Check that the token has access to the repo, and that the account's storage quota is not full.")
+    return HubError(
+        Message(
+            "{failed}: the Hub's storage refused the transfer with {status} ({reason}). {cure}",
+            failed=failed,
+            status=status,
+            reason=reason,
+            cure=cure,
+        ),
+        status,
+    )
 
 
 def diagnose_reply(error: errors.HfHubHTTPError | httpx.HTTPStatusError, failed: str) -> HubError:
     status = error.response.status_code
     said = getattr(error, "server_message", None) or error.response.reason_phrase
     if status == 401 and "expired" in said.lower():  # which the library takes for a missing repo
-        return HubError(f"{failed}: the token has expired. {TOKEN_CURE}", status)
+        return HubError(
+            Message("{failed}: the token has expired. {token_cure}", failed=failed, token_cure=TOKEN_CURE), status
+        )
     if isinstance(error, errors.GatedRepoError):
-        cure = "Ask for access on its page on the Hub, and set HF_TOKEN to a token of that account, or sign in."
-        return HubError(f"{failed}: the repo is gated. {cure}", 403)
+        cure = Message(
+            "Ask for access on its page on the Hub, and set HF_TOKEN to a token of that account, or sign in."
+        )
+        return HubError(Message("{failed}: the repo is gated. {cure}", failed=failed, cure=cure), 403)
     if isinstance(error, errors.RevisionNotFoundError):
-        return HubError(f"{failed}: the repo has no such branch, tag or commit. Check the name after the @.", 404)
+        return HubError(
+            Message("{failed}: the repo has no such branch, tag or commit. Check the name after the @.", failed=failed),
+            404,
+        )
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        cure = "Check the name; for a private repo, set HF_TOKEN to a token with access to it, or sign in."
-        return HubError(f"{failed}: it does not exist, or it is private. {cure}", 404)
+        cure = Message("Check the name; for a private repo, set HF_TOKEN to a token with access to it, or sign in.")
+        return HubError(Message("{failed}: it does not exist, or it is private. {cure}", failed=failed, cure=cure), 404)
     if status == 429 and (limit := parse_ratelimit_headers(error.response.headers)) and not limit.remaining:
         seconds = limit.reset_in_seconds + 1
-        message = f"{failed}: the Hub's rate limit is reached. Try again in {wording.duration(seconds)}."
+        message = Message(
+            "{failed}: the Hub's rate limit is reached. Try again in {seconds}.",
+            failed=failed,
+            seconds=wording.duration(seconds),
+        )
         return HubError(message, status, passing=True, lifts_in=seconds)
     if is_passing_status(status):
-        return HubError(f"{failed}: the Hub keeps answering {status} ({said}). Try again later.", status, passing=True)
+        return HubError(
+            Message(
+                "{failed}: the Hub keeps answering {status} ({said}). Try again later.",
+                failed=failed,
+                status=status,
+                said=said,
+            ),
+            status,
+            passing=True,
+        )
     if status == 402:
-        cure = "See the account's plan and credit at huggingface.co/settings/billing."
-        return HubError(f"{failed}: the Hub asks for payment ({said}). {cure}", status)
+        cure = Message("See the account's plan and credit at huggingface.co/settings/billing.")
+        return HubError(
+            Message("{failed}: the Hub asks for payment ({said}). {cure}", failed=failed, said=said, cure=cure), status
+        )
     if status == 507 or any(word in said.lower() for word in ("quota", "storage")):
-        cure = "Free some space on the Hub. A replaced checkpoint counts for up to 36 hours."
-        return HubError(f"{failed}: the storage quota is full ({said}). {cure}", status)
+        cure = Message("Free some space on the Hub. A replaced checkpoint counts for up to 36 hours.")
+        return HubError(
+            Message("{failed}: the storage quota is full ({said}). {cure}", failed=failed, said=said, cure=cure), status
+        )
     if status == 401:
-        return HubError(f"{failed}: the token is invalid or has expired. {TOKEN_CURE}", status)
+        return HubError(
+            Message(
+                "{failed}: the token is invalid or has expired. {token_cure}", failed=failed, token_cure=TOKEN_CURE
+            ),
+            status,
+        )
     if status == 403:
-        cure = "Check the owner's name, and use a token that has access there (write access, to upload)."
-        return HubError(f"{failed}: the Hub refused ({said}). {cure}", status)
-    return HubError(f"{failed}: the Hub answered {status} ({said}). Check the name and try again.", status)
+        cure = Message("Check the owner's name, and use a token that has access there (write access, to upload).")
+        return HubError(
+            Message("{failed}: the Hub refused ({said}). {cure}", failed=failed, said=said, cure=cure), status
+        )
+    return HubError(
+        Message(
+            "{failed}: the Hub answered {status} ({said}). Check the name and try again.",
+            failed=failed,
+            status=status,
+            said=said,
+        ),
+        status,
+    )
 
 
 def call(action: str, request: Callable[[], T], patience: float = 1) -> T:
@@ -173,11 +232,15 @@ def call(action: str, request: Callable[[], T], patience: float = 1) -> T:
                 grace = RATE_WINDOW_SECONDS if problem.lifts_in and patience > 1 else 0
                 if not problem.passing or time.monotonic() + problem.lifts_in >= deadline + grace:
                     raise problem from None
-            waiting.info(f"Waiting for the Hub, to {action}. Next try in {problem.lifts_in or pause:g} s.")
+            wait(
+                "Waiting for the Hub, to {action}. Next try in {lifts_in:g} s.",
+                action=action,
+                lifts_in=problem.lifts_in or pause,
+            )
             time.sleep(problem.lifts_in or pause)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
     finally:
-        waiting.info("")
+        wait("")
 
 
 def whoami(token: str | None = None) -> dict[str, Any]:
@@ -187,7 +250,7 @@ def whoami(token: str | None = None) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1000)
 def remembered_whoami(token: str | None, _period: int) -> dict[str, Any]:
-    return call("check the token", lambda: HfApi().whoami(token))
+    return call(Message("check the token"), lambda: HfApi().whoami(token))
 
 
 def url_of(repo_id: str, kind: str = "model") -> str:
@@ -224,4 +287,4 @@ def commit(
                 hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
             raise
 
-    return call(f"upload to {repo_id}", attempt, UPLOAD_PATIENCE)
+    return call(Message("upload to {repo_id}", repo_id=repo_id), attempt, UPLOAD_PATIENCE)

@@ -12,7 +12,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from openllm.hub.client import HubError, call
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError
 from openllm.system.storage import FORMAT_VERSION, check_version
 
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
@@ -40,7 +40,7 @@ class Snapshot:
             tree = HfApi().list_repo_tree(self.repo_id, folder, recursive=True, revision=self.sha, repo_type=self.kind)
             return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
 
-        return call(f"list the files of {self.repo_id}", fetch)
+        return call(Message("list the files of {repo_id}", repo_id=self.repo_id), fetch)
 
     def download(self, names: Iterable[str], into: Path | None = None) -> Path:
         """Fetch these files, and return the folder that holds them."""
@@ -53,7 +53,7 @@ class Snapshot:
         def fetch() -> str:
             return HfApi().hf_hub_download(self.repo_id, name, repo_type=self.kind, revision=self.sha, local_dir=into)
 
-        return Path(call(f"download {name} from {self.repo_id}", fetch))
+        return Path(call(Message("download {name} from {repo_id}", name=name, repo_id=self.repo_id), fetch))
 
 
 # What this process has pinned it can load again with no network, as the export may have to.
@@ -64,7 +64,7 @@ def pin(repo_id: str, revision: str | None, kind: str = "model") -> Snapshot:
     """Ask the Hub even when the files are cached: the cache may be stale, or another user's."""
     if (repo_id, revision, kind) in pinned:
         return pinned[repo_id, revision, kind]
-    action = f"open the {kind} {repo_id}"
+    action = Message("open the {kind} {repo_id}", kind=kind, repo_id=repo_id)
     info = call(action, lambda: HfApi().repo_info(repo_id, revision=revision, repo_type=kind))
     gated = bool(getattr(info, "gated", False))
     if gated:
@@ -85,7 +85,7 @@ def peek(repo_id: str, branch: str, name: str, token: str | None = None, patienc
         return response
 
     try:
-        content = call(f"read {name} in {repo_id}", fetch, patience).json()
+        content = call(Message("read {name} in {repo_id}", name=name, repo_id=repo_id), fetch, patience).json()
     except HubError as error:
         if error.not_found:
             return None
@@ -93,6 +93,11 @@ def peek(repo_id: str, branch: str, name: str, token: str | None = None, patienc
     except ValueError:
         content = None
     if not isinstance(content, dict):
-        raise UserError(f"{name} on the branch {branch} of {repo_id} is not a JSON object. Restore or delete it.")
+        raise UserError(
+            "{name} on the branch {branch} of {repo_id} is not a JSON object. Restore or delete it.",
+            name=name,
+            branch=branch,
+            repo_id=repo_id,
+        )
     check_version(content.pop("format_version", FORMAT_VERSION), f"{name} in {repo_id}")
     return content

@@ -14,7 +14,7 @@ from huggingface_hub import cached_assets_path, metadata_load
 import openllm
 from openllm.hub.client import HubError
 from openllm.hub.download import MODEL_NAME, Snapshot, pin
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, sentences
 from openllm.settings.asked import SIZES, repo_of_size
 from openllm.system.storage import read_json, read_versioned
 
@@ -100,16 +100,22 @@ def locate(name: str, hub_only: bool = False) -> ModelFiles:
     folder = demo_folder() if name == "demo" else Path(os.path.abspath(Path(name).expanduser()))
     if os.path.isdir(folder) and name not in SIZES and not hub_only:
         if (folder / "run.json").exists() and not (folder := folder / "model").is_dir():
-            raise UserError(f"The run in {name} has no model yet. Resume it, or choose another base.")
+            raise UserError("The run in {name} has no model yet. Resume it, or choose another base.", name=name)
         paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("*/*")))
         files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
         return ModelFiles("demo" if name == "demo" else str(folder), files, folder)
     hub_name = MODEL_NAME.fullmatch(repo_of_size(name) if name in SIZES else name)
-    offer = f"To start from random weights instead, use --base scratch{f' --size {name}' * (name in SIZES)}."
+    offer = Message("To start from random weights instead, use --base scratch.")
+    if name in SIZES:
+        offer = Message("To start from random weights instead, use --base scratch --size {size}.", size=name)
     if not hub_name:
-        raise UserError(f"There is no model folder {name}. Give a folder, OWNER/NAME, small, medium or large. {offer}")
+        raise UserError(
+            "There is no model folder {name}. Give a folder, OWNER/NAME, small, medium or large. {offer}",
+            name=name,
+            offer=offer,
+        )
     try:
         snapshot = pin(hub_name["repo"], hub_name["revision"])
     except HubError as error:
-        raise UserError(f"{error} {offer}" if error.not_found else str(error)) from None
+        raise UserError(sentences(error, offer if error.not_found else None)) from None
     return ModelFiles(f"{snapshot.repo_id}@{snapshot.sha}", snapshot.sizes, snapshot=snapshot)

@@ -8,7 +8,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from openllm.hub.client import TOKEN_CURE, HubError, call, url_of, whoami
 from openllm.hub.download import REPO_ID
-from openllm.messages.errors import UsageError, UserError
+from openllm.messages import Message, UsageError, UserError
 
 BLANK_REPO = {".gitattributes", "README.md"}
 
@@ -20,7 +20,9 @@ def check_name(name: str) -> None:
     except HFValidationError:
         valid = False
     if not valid:
-        raise UsageError(f"{name!r} is not a repo name. Use OWNER/NAME, in letters, digits and single - _ or .")
+        raise UsageError(
+            "{name!r} is not a repo name. Use OWNER/NAME, in letters, digits and single - _ or .", name=name
+        )
 
 
 def check_token(push_to: str) -> str:
@@ -29,25 +31,31 @@ def check_token(push_to: str) -> str:
         check_name(push_to)
     user = whoami()
     if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise UserError(f"The token is read-only, so the model could not be uploaded. {TOKEN_CURE}")
+        raise UserError(
+            "The token is read-only, so the model could not be uploaded. {token_cure}", token_cure=TOKEN_CURE
+        )
     return user["name"]
 
 
 def create(repo_id: str, public: bool, kind: str = "model") -> None:
-    action = f"get write access to {repo_id}"
+    action = Message("get write access to {repo_id}", repo_id=repo_id)
     call(action, lambda: HfApi().create_repo(repo_id, private=not public, repo_type=kind, exist_ok=True))
     call(action, lambda: HfApi().auth_check(repo_id, repo_type=kind, write=True))
 
 
 def make_public(repo_id: str) -> None:
-    if call(f"look at {repo_id}", lambda: HfApi().model_info(repo_id)).private:
+    if call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi().model_info(repo_id)).private:
         try:
-            call(f"make {repo_id} public", lambda: HfApi().update_repo_settings(repo_id, private=False))
+            call(
+                Message("make {repo_id} public", repo_id=repo_id),
+                lambda: HfApi().update_repo_settings(repo_id, private=False),
+            )
         except HubError as error:
             if error.status != 403:
                 raise
             # A sign-in does not ask for the scope manage-repos, which could also delete any of the user's repos.
             raise UserError(
-                "The model is on the Hub, but is still private: this token may not change a repo's settings. "
-                f"Make it public at {url_of(repo_id)}/settings"
+                "The model is on the Hub, but is still private: this token may not change a repo's settings. Make it "
+                "public at {url}/settings",
+                url=url_of(repo_id),
             ) from None

@@ -1,6 +1,5 @@
 """Creating, updating and pausing the Space that hosts the page."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Literal
@@ -11,13 +10,12 @@ from huggingface_hub import HfApi, SpaceHardware, get_token
 import openllm
 from openllm.hub import repos
 from openllm.hub.client import HubError, call, commit, files_under, url_of
-from openllm.messages.errors import UsageError, UserError
+from openllm.messages import Message, UsageError, UserError, warn
 
-log = logging.getLogger(__name__)
 PACKAGE = Path(openllm.__file__).parent
 TOP_FILES = ("app.py", "requirements.txt", "Dockerfile", "README.md")
 CPU_TORCH = "--extra-index-url https://download.pytorch.org/whl/cpu\n"
-FREE_WAYS = (
+FREE_WAYS = Message(
     "For free, run `openllm-space serve` on your own machine, or `openllm-space train --push-to auto` in a notebook."
 )
 
@@ -47,32 +45,43 @@ def space_files(sdk: str, gpu: bool) -> dict[str, Path | bytes]:
 
 def check_is_ours(space_id: str) -> None:
     try:
-        held = set(call(f"look at {space_id}", lambda: HfApi().list_repo_files(space_id, repo_type="space")))
+        held = set(
+            call(
+                Message("look at {space_id}", space_id=space_id),
+                lambda: HfApi().list_repo_files(space_id, repo_type="space"),
+            )
+        )
     except HubError as error:
         if error.not_found:
             return
         raise
     if "openllm/__init__.py" not in held and held - repos.BLANK_REPO:
-        raise UserError(f"The Space {space_id} holds another app. Choose another name, or pass --overwrite.")
+        raise UserError(
+            "The Space {space_id} holds another app. Choose another name, or pass --overwrite.", space_id=space_id
+        )
 
 
 def check_hardware(hardware: str) -> None:
     if hardware.startswith("zero"):
         raise UsageError(
-            "ZeroGPU lends a GPU for one short call at a time, so it cannot train. "
-            f"Choose hardware such as t4-small. {FREE_WAYS}"
+            "ZeroGPU lends a GPU for one short call at a time, so it cannot train. Choose hardware such as "
+            "t4-small. {free_ways}",
+            free_ways=FREE_WAYS,
         )
     known = [kind.value for kind in SpaceHardware if not kind.value.startswith("zero")]
     if hardware not in known:
-        raise UsageError(f"There is no hardware {hardware!r}. Choose from {', '.join(known)}.")
+        raise UsageError(
+            "There is no hardware {hardware!r}. Choose from {known}.", hardware=hardware, known=", ".join(known)
+        )
 
 
 def warn_if_closed_to_guests(space_id: str) -> None:
-    info = call(f"look at {space_id}", lambda: HfApi().space_info(space_id))
+    info = call(Message("look at {space_id}", space_id=space_id), lambda: HfApi().space_info(space_id))
     if info.private and getattr(info, "visibility", None) != "protected":
-        log.warning(
-            f"{space_id} is private, so an allowed user gets a 404 unless the Space is an organization's and they "
-            "are a member. To let others open it, deploy with --visibility protected or public."
+        warn(
+            "{space_id} is private, so an allowed user gets a 404 unless the Space is an organization's and they "
+            "are a member. To let others open it, deploy with --visibility protected or public.",
+            space_id=space_id,
         )
 
 
@@ -91,15 +100,17 @@ def deploy(
         check_hardware(hardware)
     if not overwrite:
         check_is_ours(space_id)
-    api, action = HfApi(), f"set up the Space {space_id}"
+    api, action = HfApi(), Message("set up the Space {space_id}", space_id=space_id)
     try:
         call(action, lambda: api.create_repo(space_id, repo_type="space", space_sdk=sdk, private=True, exist_ok=True))
     except HubError as error:
         if error.status != 402:
             raise
         raise UserError(
-            f"Could not create the Space {space_id}: Docker and Gradio Spaces both need a paid plan, which is PRO "
-            f"for a user, and Team or Enterprise for an organization. {FREE_WAYS}"
+            "Could not create the Space {space_id}: Docker and Gradio Spaces both need a paid plan, which is PRO "
+            "for a user, and Team or Enterprise for an organization. {free_ways}",
+            space_id=space_id,
+            free_ways=FREE_WAYS,
         ) from None
     gpu = bool(hardware) and not str(hardware).startswith("cpu")
     if hardware:
@@ -120,4 +131,4 @@ def deploy(
 
 
 def pause(space_id: str, token: str) -> None:
-    call(f"pause the Space {space_id}", lambda: HfApi(token=token).pause_space(space_id))
+    call(Message("pause the Space {space_id}", space_id=space_id), lambda: HfApi(token=token).pause_space(space_id))

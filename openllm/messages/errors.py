@@ -2,6 +2,9 @@
 
 import errno
 import shlex
+from typing import Any
+
+from openllm.messages.message import Message
 
 # What pip calls each module that is imported only when a feature needs it.
 PACKAGES = {
@@ -28,6 +31,10 @@ PACKAGES = {
 class UserError(Exception):
     exit_status = 1
 
+    def __init__(self, template: str, /, **values: Any) -> None:
+        self.message = Message(template, **values)
+        super().__init__(self.message)
+
 
 class UsageError(UserError):
     """The settings are wrong in themselves, whatever the files or the Hub hold."""
@@ -35,30 +42,41 @@ class UsageError(UserError):
     exit_status = 2
 
 
-def explain(error: BaseException) -> str | None:
+def explain(error: BaseException) -> Message | None:
     """The sentence for a failure that a user can cure, or None for a fault of the program."""
     if isinstance(error, UserError):
-        return str(error)
+        return error.message
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "The disk is full. Free some space, then try again or resume the run."
+        return Message("The disk is full. Free some space, then try again or resume the run.")
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename} cannot be used ({error.strerror}). Check the path and its permissions."
+        return Message(
+            "{filename} cannot be used ({strerror}). Check the path and its permissions.",
+            filename=error.filename,
+            strerror=error.strerror,
+        )
     if isinstance(error, MemoryError):
-        return "The machine ran out of memory. Lower --batch-size or --seq-len, or choose a smaller base."
+        return Message("The machine ran out of memory. Lower --batch-size or --seq-len, or choose a smaller base.")
     if isinstance(error, ImportError):
         return explain_import(error)
     return None
 
 
-def explain_import(error: ImportError) -> str | None:
+def explain_import(error: ImportError) -> Message | None:
     module = error.name or ""
     if module.partition(".")[0] == "openllm":
         return None
     if isinstance(error, ModuleNotFoundError) and module in PACKAGES:
         package = PACKAGES[module]
-        return f"This needs {package}, which is not installed. Install it with: pip install {shlex.quote(package)}"
+        return Message(
+            "This needs {package}, which is not installed. Install it with: pip install {quoted}",
+            package=package,
+            quoted=shlex.quote(package),
+        )
     # No command is guessed: a module's name on PyPI may be a stranger's package.
-    return f"A package that this needs is missing or does not load ({first_line(error)}). Install or upgrade it."
+    return Message(
+        "A package that this needs is missing or does not load ({reason}). Install or upgrade it.",
+        reason=first_line(error),
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """Continuing a prompt, a token at a time, with a key-value cache."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,8 @@ import torch
 from torch import Tensor
 
 from openllm.data.passages import Passage
+from openllm.messages import caveat
 from openllm.models.interface import LanguageModel
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,10 @@ def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
 def new_tokens(model: LanguageModel, prompt: list[int], sampling: Sampling) -> Iterator[int]:
     model.eval()
     if len(prompt) > model.context:
-        log.warning(f"The prompt is longer than the context, so the model reads only its last {model.context} tokens.")
+        caveat(
+            "The prompt is longer than the context, so the model reads only its last {context} tokens.",
+            context=model.context,
+        )
     ids, source = prompt[-model.context :], None
     if model.decoder_start is not None:
         ids, source = [model.decoder_start], ids

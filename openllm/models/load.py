@@ -1,7 +1,6 @@
 """Loading a base: the one place that asks which kind it is."""
 
 import fnmatch
-import logging
 import os
 import tempfile
 from dataclasses import replace
@@ -12,8 +11,7 @@ import torch
 
 from openllm.data.windows import Encoder
 from openllm.hub.model_files import MODEL_FILES, SMALL_FILES, Licence, ModelFiles, locate
-from openllm.messages import wording
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, caveat, wording
 from openllm.models.interface import LanguageModel, Origin
 from openllm.models.native import layouts
 from openllm.models.native.gpt import SHAPES, GPTConfig, GPTModel
@@ -26,7 +24,6 @@ from openllm.tokenizers.auto import AutoTokenizer
 from openllm.tokenizers.interface import Tokenizer
 from openllm.tokenizers.pieces import PieceTokenizer
 
-log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 OPENLLM_LICENCE: Licence = {"license": "gpl-3.0"}
 
@@ -40,10 +37,14 @@ def new_model(settings: Settings, tokenizer: PieceTokenizer) -> NativeModel:
     }
     shape: dict[str, Any] = SHAPES[settings.size] | {name: value for name, value in given.items() if value}
     if shape["n_embd"] % shape["n_head"]:
-        raise UserError(f"A width of {shape['n_embd']} does not divide among {shape['n_head']} heads. Change --heads.")
+        raise UserError(
+            "A width of {n_embd} does not divide among {n_head} heads. Change --heads.",
+            n_embd=shape["n_embd"],
+            n_head=shape["n_head"],
+        )
     width = shape["n_embd"]
     count = width * (12 * shape["n_layer"] * width + tokenizer.size + shape["block_size"])
-    check_room_to_train(count, "This shape", "Lower --width, --depth or --context.")
+    check_room_to_train(count, Message("This shape"), Message("Lower --width, --depth or --context."))
     size = settings.size if shape == SHAPES[settings.size] else "custom"
     torch.manual_seed(settings.seed)
     network = GPTModel(GPTConfig(tokenizer.size, **shape, dropout=settings.dropout, model_name=f"gpt-{size}"))
@@ -64,7 +65,7 @@ def load_base(settings: Settings, device: torch.device = CPU, hub_only: bool = F
     else:
         model = load_other(found, config, settings, device)
     if settings.rope_scaling != "none" and isinstance(model, NativeModel):
-        raise UserError(f"{settings.base} has learned positions, not rotary ones. Drop --rope-scaling.")
+        raise UserError("{base} has learned positions, not rotary ones. Drop --rope-scaling.", base=settings.base)
     if settings.quantize != "none" and isinstance(model, NativeModel):
         with tempfile.TemporaryDirectory() as folder:  # only transformers quantizes, and it loads from files
             model.save(Path(folder), steps=0)
@@ -76,14 +77,17 @@ def load_openllm(found: ModelFiles, config: dict[str, Any], settings: Settings) 
     weights = found.first(*layouts.OPENLLM_WEIGHTS)
     if weights is None:
         raise UserError(
-            f"{settings.base} holds no model: there is neither {', '.join(layouts.OPENLLM_WEIGHTS)} nor a config.json "
-            "for transformers. Choose another base, or start from random weights with --base scratch."
+            "{base} holds no model: there is neither {openllm_weights} nor a config.json for transformers. Choose "
+            "another base, or start from random weights with --base scratch.",
+            base=settings.base,
+            openllm_weights=", ".join(layouts.OPENLLM_WEIGHTS),
         )
     tokenizer = load_tokenizer(found, settings)
     network, steps = layouts.read_openllm(weights, config, settings.dropout)
     if tokenizer.size > network.config.vocab_size:
         raise UserError(
-            f"The tokenizer has more tokens than {settings.base} has embeddings. Use the base's own tokenizer."
+            "The tokenizer has more tokens than {base} has embeddings. Use the base's own tokenizer.",
+            base=settings.base,
         )
     ours = found.lineage()
     family = "openllm-" + network.config.model_name.removeprefix("gpt-")
@@ -97,7 +101,9 @@ def load_tokenizer(found: ModelFiles, settings: Settings) -> Tokenizer:
     if "adapter_config.json" not in found.files and layouts.is_openllm(found.files, found.json("config.json")):
         holder = locate(settings.tokenizer) if settings.tokenizer else found
         if (path := holder.first(*layouts.OPENLLM_TOKENIZERS)) is None:
-            raise UserError(f"{holder.name} has no tokenizer.model. Name a folder or repo that has with --tokenizer.")
+            raise UserError(
+                "{name} has no tokenizer.model. Name a folder or repo that has with --tokenizer.", name=holder.name
+            )
         return PieceTokenizer.read(path)
     return AutoTokenizer(locate(settings.tokenizer) if settings.tokenizer else found, settings.trust_remote_code)
 
@@ -137,8 +143,11 @@ def load_other(found: ModelFiles, config: dict[str, Any], settings: Settings, de
     size, free = sum(map(found.files.__getitem__, fnmatch.filter(found.files, weights))), machine.free_memory_bytes()
     if size > free and settings.quantize == "none":
         raise UserError(
-            f"{settings.base} has {wording.size(size)} of weights, and {wording.size(free)} of memory is free. "
-            "Choose a smaller base, or --method lora with --quantize 4bit."
+            "{base} has {size} of weights, and {free} of memory is free. Choose a smaller base, or --method lora "
+            "with --quantize 4bit.",
+            base=settings.base,
+            size=wording.size(size),
+            free=wording.size(free),
         )
     folder = found.fetch(*SMALL_FILES, weights)
     fits = tokenizer.size <= config.get("vocab_size", 50257)
@@ -155,7 +164,10 @@ def load_pretrained(
 
     network = pretrained.load_network(folder, settings.base, settings, device)
     if (missing := tokenizer.size - len(network.get_input_embeddings().weight)) > 0:
-        log.warning(f"The tokenizer has {missing:,} more tokens than the base, so their embeddings start untrained.")
+        caveat(
+            "The tokenizer has {missing:,} more tokens than the base, so their embeddings start untrained.",
+            missing=missing,
+        )
         network.resize_token_embeddings(tokenizer.size)
         origin = replace(origin, takes_adapters=False, added_tokens=missing)
     return pretrained.PretrainedModel(network, tokenizer, origin)
@@ -169,10 +181,14 @@ def load_adapted(adapter: ModelFiles, settings: Settings, device: torch.device) 
     base = "@".join(filter(None, (config.get("base_model_name_or_path"), config.get("revision"))))
     if not base:
         raise UserError(
-            f"The adapter {settings.base} does not name its base. Give that as --base, and this as --adapter."
+            "The adapter {base} does not name its base. Give that as --base, and this as --adapter.", base=settings.base
         )
     if settings.quantize != "none":
-        raise UserError(f"{settings.base} is an adapter. To quantize, give {base} as --base and this as --adapter.")
+        raise UserError(
+            "{base} is an adapter. To quantize, give {own_base} as --base and this as --adapter.",
+            base=settings.base,
+            own_base=base,
+        )
     own_tokenizer = adapter.name if "tokenizer_config.json" in adapter.files else None
     # Behind a hosted page, a repo must not be able to point at the server's folders.
     hub_only = hosting.HOSTED in os.environ and adapter.snapshot is not None

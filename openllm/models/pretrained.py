@@ -13,14 +13,13 @@ import transformers
 from torch import Tensor, nn
 
 from openllm.data.windows import Sequence, Window
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import UserError, first_line, tell
 from openllm.models import companions
 from openllm.models.interface import LanguageModel, Origin
 from openllm.settings.asked import Settings
 from openllm.system.device import choose_dtype, to_device
 from openllm.tokenizers.interface import Tokenizer
 
-log = logging.getLogger(__name__)
 CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 UNSTATED_CONTEXT = 2048
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -58,7 +57,7 @@ class PretrainedModel(LanguageModel):
             and not self._noisy()
         ):
             raise UserError(
-                f"{self.origin.name} reads ahead, as an encoder does. Choose a causal or text-to-text base."
+                "{name} reads ahead, as an encoder does. Choose a causal or text-to-text base.", name=self.origin.name
             )
         if source is None:
             self.packs = True
@@ -68,7 +67,7 @@ class PretrainedModel(LanguageModel):
             except (TypeError, ValueError, RuntimeError):  # it takes no positions
                 self.packs = False
         if source is None and not self.packs:
-            log.info("This architecture cannot keep packed documents apart, so each gets a row of its own.")
+            tell("This architecture cannot keep packed documents apart, so each gets a row of its own.")
 
     def _noisy(self) -> bool:
         # 8-bit layers pick their outlier columns from all tokens at once, so that each nudges the others.
@@ -159,7 +158,9 @@ class PretrainedModel(LanguageModel):
 
     def recompute_activations(self) -> None:
         if not self.network.supports_gradient_checkpointing:
-            raise UserError(f"{self.origin.name} cannot recompute activations. Drop --gradient-checkpointing.")
+            raise UserError(
+                "{name} cannot recompute activations. Drop --gradient-checkpointing.", name=self.origin.name
+            )
         # Every transformers 5 has this name, though the later ones announce another for version 6.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             self.network.gradient_checkpointing_enable()
@@ -215,7 +216,7 @@ def set_dropout(config: Any, dropout: float) -> None:
 def scale_rope(config: Any, settings: Settings, name: str) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "default":
-        raise UserError(f"{name} has no plain rotary positions to scale. Drop --rope-scaling.")
+        raise UserError("{name} has no plain rotary positions to scale. Drop --rope-scaling.", name=name)
     rope |= {"rope_type": settings.rope_scaling, "factor": settings.rope_factor}
     if settings.rope_scaling == "yarn":
         rope["original_max_position_embeddings"] = config.max_position_embeddings
@@ -260,14 +261,19 @@ def load_network(folder: Path, name: str, settings: Settings, device: torch.devi
     except Exception as error:  # transformers has no one type for this
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"{name} needs to run its own code. If you trust it, pass --trust-remote-code on the command line."
+                "{name} needs to run its own code. If you trust it, pass --trust-remote-code on the command line.",
+                name=name,
             ) from None
         raise UserError(
-            f"{name} does not load as a language model ({first_line(error)}). Choose another base."
+            "{name} does not load as a language model ({reason}). Choose another base.",
+            name=name,
+            reason=first_line(error),
         ) from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(
-            f"{name} lacks the weights {', '.join(missing[:3])}, which would be random. Choose another base."
+            "{name} lacks the weights {names}, which would be random. Choose another base.",
+            name=name,
+            names=", ".join(missing[:3]),
         )
     network.config_of_base = config_of_base
     for module in network.modules():

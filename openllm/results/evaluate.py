@@ -15,8 +15,7 @@ from openllm.data.reading.columns import Reading
 from openllm.data.sources import open_source
 from openllm.data.testset import TestSet, in_portions
 from openllm.data.windows import Sequence, Window, pack
-from openllm.messages import wording
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, wording
 from openllm.models.generate import Sampling, continuation
 from openllm.models.interface import LanguageModel
 from openllm.results.scores import Score, perplexity
@@ -60,7 +59,9 @@ def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None,
         and predictions.exists()
         and any(predictions.resolve().is_relative_to(Path(it).resolve()) for it in source.names)
     ):
-        raise UserError(f"{predictions} is part of the data, and would be replaced. Choose another file.")
+        raise UserError(
+            "{predictions} is part of the data, and would be replaced. Choose another file.", predictions=predictions
+        )
     encoder = model.test_encoder(settings.chat_template)
     totals: Counter[str] = Counter()
     sums: dict[str, float] = {"nats": 0, "lossless_bits": 0}
@@ -75,10 +76,14 @@ def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None,
         if not complete:
             break
     if not totals["tokens"]:
-        raise UserError(f"There is no text in {source.label}. Skipped: {wording.counts(+source.skipped) or 'nothing'}.")
+        raise UserError(
+            "There is no text in {label}. Skipped: {counts}.",
+            label=source.label,
+            counts=wording.counts(+source.skipped) or "nothing",
+        )
     if not math.isfinite(loss := sums["nats"] / totals["tokens"]):
         raise UserError(
-            f"The loss of {settings.base} is not a number, so its weights are broken. Choose another model."
+            "The loss of {base} is not a number, so its weights are broken. Choose another model.", base=settings.base
         )
     figures = {
         "loss": loss,

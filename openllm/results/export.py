@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from openllm.hub.model_files import LINEAGE_FILE, locate
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import Message, UserError, first_line
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.models.methods.choice import trained_weights
@@ -34,8 +34,9 @@ def load_trained(model: LanguageModel, path: Path) -> None:
 def check_storable(model: LanguageModel, stays_adapter: bool) -> None:
     if model.origin.is_stored_quantized and not (stays_adapter and model.network.hf_quantizer.is_trainable):
         raise UserError(
-            f"The weights of {model.origin.name} are stored quantized, so they can be neither trained nor merged into. "
-            "Give the base that they were made from, or use --method lora without --merge on a bitsandbytes base."
+            "The weights of {name} are stored quantized, so they can be neither trained nor merged into. Give the "
+            "base that they were made from, or use --method lora without --merge on a bitsandbytes base.",
+            name=model.origin.name,
         )
 
 
@@ -45,7 +46,9 @@ def rehearse(model: LanguageModel, settings: Settings) -> None:
     check_storable(model, is_adapter)
     size = sum(weight.numel() for weight in model.parameters())
     if needs_reloading(model) and not is_adapter:
-        check_room_to_train(size, "Merging the adapter in full precision", "Drop --merge, to keep the adapter apart.")
+        check_room_to_train(
+            size, Message("Merging the adapter in full precision"), Message("Drop --merge, to keep the adapter apart.")
+        )
     # Our own way of writing weights cannot fail, and a large model's are written as a small one's are.
     tries_weights = (
         hasattr(model.network, "save_pretrained") and size < LARGEST_REHEARSED and not needs_reloading(model)
@@ -55,7 +58,9 @@ def rehearse(model: LanguageModel, settings: Settings) -> None:
             model.save(Path(draft), steps=0, with_weights=tries_weights)
         except (ValueError, TypeError, RuntimeError, NotImplementedError) as error:
             raise UserError(
-                f"{model.origin.name} loads, but cannot be saved again ({first_line(error)}). Choose another base."
+                "{name} loads, but cannot be saved again ({reason}). Choose another base.",
+                name=model.origin.name,
+                reason=first_line(error),
             ) from error
     if not importlib.util.find_spec("matplotlib"):  # for the card; importing it takes a second
         raise ModuleNotFoundError(name="matplotlib")
@@ -85,7 +90,9 @@ def merge(settings: Settings, adapter_names: list[str], output: Path) -> None:
     from openllm.models.methods import adapters
 
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output} is not an empty folder, and would be replaced. Choose another --output.")
+        raise UserError(
+            "{output} is not an empty folder, and would be replaced. Choose another --output.", output=output
+        )
     model = load_base(settings)
     check_storable(model, stays_adapter=False)
     steps = model.origin.steps

@@ -1,17 +1,13 @@
 """Putting a run's exported model on the Hub."""
 
-import logging
-
 from openllm.hub import repos
 from openllm.hub.client import commit, files_under, url_of
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, warn
 from openllm.results.card import write_card
 from openllm.results.result import Result
 from openllm.runs import branch, destination
 from openllm.runs.folder import Run
 from openllm.settings.asked import Settings
-
-log = logging.getLogger(__name__)
 
 
 def upload_model(run: Run, result: Result, settings: Settings) -> str:
@@ -27,12 +23,16 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
     with run.locked():
         settings, record, result = run.settings(), run.record(), Result.of(run)
         if result is None:
-            raise UserError(f"The run in {run.path} has no model yet. Resume it, and let it finish or stop it.")
+            raise UserError(
+                "The run in {path} has no model yet. Resume it, and let it finish or stop it.", path=run.path
+            )
         name = destination.automatic_name(result.family, result.base_steps, settings)
         repo_id = destination.choose(push_to or settings.push_to or "auto", name, record.run_id, overwrite)
         repos.create(repo_id, public or settings.public)
         earlier_repo, settings = settings.push_to, settings.but(push_to=repo_id)
-        message = f"The model of step {result.step:,} is on the Hub: {upload_model(run, result, settings)}"
+        message = Message(
+            "The model of step {step:,} is on the Hub: {run}", step=result.step, run=upload_model(run, result, settings)
+        )
         record.state = "completed" if result.is_final else "stopped"
         run.save(settings, record)
         run.update_status(status=record.state.capitalize(), message=message, repo_id=repo_id, published=True)
@@ -43,6 +43,6 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
             for checkpoint in sorted(run.checkpoints.glob("step-*"))[-1:]:
                 branch.upload_checkpoint(repo_id, run, checkpoint)
         except UserError as error:
-            log.warning(f"The model is published, but not its checkpoint. {error}")
+            warn("The model is published, but not its checkpoint. {error}", error=error)
         if public:
             repos.make_public(repo_id)

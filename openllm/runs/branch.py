@@ -1,6 +1,5 @@
 """The `checkpoints` branch: a run's marker, its settings and its latest checkpoint, with no history."""
 
-import logging
 import shutil
 import threading
 import time
@@ -12,12 +11,11 @@ from openllm.hub.budget import FILE as BUDGET_FILE
 from openllm.hub.budget import FREED_AFTER_SECONDS, Budget
 from openllm.hub.client import call, commit, files_under
 from openllm.hub.download import peek, pin
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, tell, warn
 from openllm.runs.folder import Record, Run
 from openllm.settings.asked import Settings
 from openllm.system.storage import versioned_bytes
 
-log = logging.getLogger(__name__)
 BRANCH = "checkpoints"
 
 
@@ -32,7 +30,10 @@ def description(settings: Settings, record: Record) -> dict[str, Path | bytes]:
 
 def write_marker(repo_id: str, settings: Settings, record: Record, claim: bool = False) -> None:
     """A claim also clears whatever another run left on the branch."""
-    call(f"create a branch in {repo_id}", lambda: HfApi().create_branch(repo_id, branch=BRANCH, exist_ok=True))
+    call(
+        Message("create a branch in {repo_id}", repo_id=repo_id),
+        lambda: HfApi().create_branch(repo_id, branch=BRANCH, exist_ok=True),
+    )
     commit(repo_id, description(settings, record), "Update the run's state", branch=BRANCH, only=claim)
 
 
@@ -43,7 +44,7 @@ def mark(repo_id: str, run_id: str, state: str) -> None:
             content = versioned_bytes(marker.model_copy(update={"state": state}))
             commit(repo_id, {"run.json": content}, f"Mark the run as {state}", branch=BRANCH, only=False)
     except UserError as error:
-        log.warning(f"The Hub does not know that this run is {state}. {error}")
+        warn("The Hub does not know that this run is {state}. {error}", state=state, error=error)
 
 
 def uploaded_step(repo_id: str) -> int:
@@ -69,7 +70,7 @@ def upload_checkpoint(repo_id: str, run: Run, checkpoint: Path, budget: Budget |
     commit(repo_id, files, f"Checkpoint {checkpoint.name}", branch=BRANCH, only=True)
     budget.keep(tally)
     # Replaced files count toward the storage quota for ever, unless the branch is squashed.
-    call(f"tidy {repo_id}", lambda: HfApi().super_squash_history(repo_id, branch=BRANCH))
+    call(Message("tidy {repo_id}", repo_id=repo_id), lambda: HfApi().super_squash_history(repo_id, branch=BRANCH))
 
 
 def download_run(repo_id: str, run: Run) -> tuple[Settings, Record]:
@@ -136,9 +137,9 @@ class Uploader:
                 return min(seconds, FREED_AFTER_SECONDS)
             upload_checkpoint(self.repo_id, self.run, checkpoint, self.budget)
         except Exception as error:  # training must outlive any fault of an upload
-            log.warning(f"A checkpoint did not reach the Hub, and is safe on this disk. {error}")
+            warn("A checkpoint did not reach the Hub, and is safe on this disk. {error}", error=error)
             return self.gap_seconds
-        log.info(f"Uploaded checkpoint {checkpoint.name}.")
+        tell("Uploaded checkpoint {name}.", name=checkpoint.name)
         return None
 
     def _seconds_over_budget(self, checkpoint: Path) -> float:
@@ -147,5 +148,5 @@ class Uploader:
         seconds = self.budget.seconds_until(name, size)
         if seconds and not self.has_told_of_budget:
             self.has_told_of_budget = True
-            log.warning(self.budget.notice(size))
+            warn(self.budget.notice(size))
         return seconds

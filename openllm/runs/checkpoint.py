@@ -3,7 +3,6 @@
 There is no generator state to store, because each step seeds its own randomness from the run's seed and its number.
 """
 
-import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -16,12 +15,11 @@ import safetensors.torch
 import xxhash
 from torch import Tensor
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, warn
 from openllm.runs.folder import Run
 from openllm.system import cluster
 from openllm.system.storage import atomic_folder, read_json, read_versioned, write_json, write_versioned
 
-log = logging.getLogger(__name__)
 WEIGHTS, OPTIMIZER, BEST = "weights.safetensors", "optimizer.safetensors", "best.safetensors"
 STATE, DIGESTS, METRICS, TOKENIZER = "state.json", "digests.json", "metrics.jsonl", "tokenizer.model"
 KEPT = 3
@@ -91,7 +89,9 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     try:
         safetensors.torch.save_file({name: it.detach().cpu().contiguous() for name, it in tensors.items()}, path)
     except safetensors.SafetensorError as error:
-        raise UserError(f"A checkpoint could not be written ({error}). Free some disk space, then resume.") from None
+        raise UserError(
+            "A checkpoint could not be written ({error}). Free some disk space, then resume.", error=error
+        ) from None
 
 
 def prune(run: Run, also_keep: Iterable[Path | None]) -> None:
@@ -118,7 +118,11 @@ def latest(run: Run) -> Checkpoint | None:
     folders = sorted(run.checkpoints.glob("step-*"), reverse=True)
     for folder in folders:
         if name := damaged_file(folder):
-            log.warning(f"Checkpoint {folder.name} is damaged ({name} is missing or changed), so it is set aside.")
+            warn(
+                "Checkpoint {name} is damaged ({file} is missing or changed), so it is set aside.",
+                name=folder.name,
+                file=name,
+            )
             shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
             folder.rename(aside)
             continue
@@ -126,7 +130,8 @@ def latest(run: Run) -> Checkpoint | None:
         return Checkpoint(folder, read_versioned(folder / STATE), tokenizer)
     if folders:
         raise UserError(
-            f"Every checkpoint in {run.checkpoints} is damaged. Resume from the run's repo on the Hub if it has one, "
-            "or resume this folder again to start over from step 0."
+            "Every checkpoint in {checkpoints} is damaged. Resume from the run's repo on the Hub if it has one, or "
+            "resume this folder again to start over from step 0.",
+            checkpoints=run.checkpoints,
         )
     return None

@@ -1,7 +1,6 @@
 """The repo that a run publishes to: its name, and the proof before step 1 that the upload can succeed."""
 
 import itertools
-import logging
 import re
 from pathlib import Path
 
@@ -10,11 +9,9 @@ from huggingface_hub import HfApi
 from openllm.hub import repos
 from openllm.hub.client import HubError, call
 from openllm.hub.download import DATASET_NAME
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, warn
 from openllm.runs import branch
 from openllm.settings.asked import DEFAULT_DATA, Settings
-
-log = logging.getLogger(__name__)
 
 
 def slug(text: str) -> str:
@@ -37,7 +34,7 @@ def automatic_name(family: str, base_steps: int, settings: Settings) -> str:
 def is_free(repo_id: str, run_id: str) -> bool:
     """Whether the repo is missing, blank, or this run's own."""
     try:
-        files = call(f"look at {repo_id}", lambda: HfApi().list_repo_files(repo_id))
+        files = call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi().list_repo_files(repo_id))
     except HubError as error:
         if error.not_found:
             return True
@@ -52,7 +49,9 @@ def check(push_to: str, run_id: str, overwrite: bool) -> str:
     """The user's name, if the token and the name will do."""
     user = repos.check_token(push_to)
     if push_to != "auto" and not overwrite and not is_free(push_to, run_id):
-        raise UserError(f"{push_to} already holds another model. Choose another name, or pass --overwrite.")
+        raise UserError(
+            "{push_to} already holds another model. Choose another name, or pass --overwrite.", push_to=push_to
+        )
     return user
 
 
@@ -65,5 +64,5 @@ def choose(push_to: str, name: str, run_id: str, overwrite: bool) -> str:
     numbered = (f"{wanted}-{number}" for number in itertools.count(2))
     chosen = next(repo for repo in itertools.chain([wanted], numbered) if is_free(repo, run_id))
     if chosen != wanted:
-        log.warning(f"Another run has the name {wanted}, so this one is {chosen}.")
+        warn("Another run has the name {wanted}, so this one is {chosen}.", wanted=wanted, chosen=chosen)
     return chosen

@@ -12,13 +12,13 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError
 from openllm.settings.asked import Settings, make_settings
 from openllm.system.storage import read_json, read_versioned, write_json, write_versioned
 
 ACTIVE = ("Preparing", "Training", "Uploading")
 READY: dict[str, Any] = {"status": "Ready", "current_step": 0, "total_steps": 0, "loss": None, "learning_rate": None}
-DEAD_WORKER = "The worker ended without a word: it was killed, ran out of memory, or the machine restarted."
+DEAD_WORKER = Message("The worker ended without a word: it was killed, ran out of memory, or the machine restarted.")
 
 
 class Record(BaseModel):
@@ -69,7 +69,9 @@ class Run:
     def existing(cls, path: Path | str) -> "Run":
         run = cls(path)
         if not run.exists():
-            raise UserError(f"{path} is not a run folder. Give the folder that `train` printed, which holds run.json.")
+            raise UserError(
+                "{path} is not a run folder. Give the folder that `train` printed, which holds run.json.", path=path
+            )
         return run
 
     @classmethod
@@ -84,9 +86,15 @@ class Run:
     def check_unused(self) -> None:
         if self.exists() and self.record().resolved:
             resume = shlex.join(["openllm-space", "resume", str(self.path)])
-            raise UserError(f"{self.path} already holds a run. Choose another --output, or go on with: {resume}")
+            raise UserError(
+                "{path} already holds a run. Choose another --output, or go on with: {resume}",
+                path=self.path,
+                resume=resume,
+            )
         if not self.exists() and any(path.exists() for path in (self.config_path, self.model, self.checkpoints)):
-            raise UserError(f"{self.path} holds files that a run would replace. Choose a new or empty --output.")
+            raise UserError(
+                "{path} holds files that a run would replace. Choose a new or empty --output.", path=self.path
+            )
 
     def settings(self) -> Settings:
         return make_settings(read_json(self.config_path))
@@ -114,7 +122,9 @@ class Run:
             try:
                 with self._lock().acquire(timeout=0):
                     if self.stored_status()["status"] in ACTIVE:
-                        message = f"{cause_of_death} Resume goes on from the last checkpoint."
+                        message = Message(
+                            "{cause_of_death} Resume goes on from the last checkpoint.", cause_of_death=cause_of_death
+                        )
                         self.update_status(status="Interrupted", message=message, eta_seconds=None, waiting=None)
             except Timeout:
                 pass
@@ -153,7 +163,8 @@ class Run:
             lock.acquire(timeout=1)  # `status` holds it for an instant
         except Timeout:
             raise UserError(
-                f"Another process is using {self.path}. Wait for it, end it with `stop`, or choose another --output."
+                "Another process is using {path}. Wait for it, end it with `stop`, or choose another --output.",
+                path=self.path,
             ) from None
         try:
             yield

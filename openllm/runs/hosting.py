@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from openllm.hub.download import DATASET_NAME, MODEL_NAME
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.settings.asked import DATA_SETTINGS, MODEL_SETTINGS, SIZES, Settings, flag
 
 HOSTED = "OPENLLM_HOSTED"  # set for the workers of such a page
@@ -26,7 +26,7 @@ def confine(settings: Settings, models: Iterable[Path], data: Iterable[Path]) ->
         inside = Path(name).is_absolute() and any(Path(name).resolve().is_relative_to(folder) for folder in folders)
         if not (name in BUILT_IN or on_hub or inside):
             raise UserError(
-                f"A hosted page takes no path or URL for {flag(setting)}. Give OWNER/NAME, or upload files."
+                "A hosted page takes no path or URL for {flag}. Give OWNER/NAME, or upload files.", flag=flag(setting)
             )
     if settings.format_file:
         raise UserError("A hosted page takes no format_file. Give its content as row_formats.")

@@ -14,15 +14,17 @@ from pathlib import Path
 from typing import IO, Any
 
 import openllm
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError
 from openllm.runs import hosting
 from openllm.runs.folder import ACTIVE, Run
 from openllm.settings.asked import Settings
 from openllm.system import machine
 
 SECRETS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "OAUTH_CLIENT_SECRET", "OPENLLM_PASSWORD")
-BUSY = "A run is already in progress, and only one can run at a time. Wait for it, or stop it first."
-OUT_OF_MEMORY = "The worker was killed, most likely for lack of memory: lower the batch size or the sequence length."
+BUSY = Message("A run is already in progress, and only one can run at a time. Wait for it, or stop it first.")
+OUT_OF_MEMORY = Message(
+    "The worker was killed, most likely for lack of memory: lower the batch size or the sequence length."
+)
 EXIT_SECONDS = 25
 
 
@@ -100,7 +102,9 @@ class Launcher:
             code = worker.wait()
             if run.stored_status()["status"] in ACTIVE and (message := complaint(errors)):
                 run.update_status(status="Failed", message=message)
-            cause = f"The worker crashed with exit status {code}; stderr.log in the run folder may say why."
+            cause = Message(
+                "The worker crashed with exit status {code}; stderr.log in the run folder may say why.", code=code
+            )
             run.status(OUT_OF_MEMORY if code == -signal.SIGKILL else cause)
         finally:
             errors.close()

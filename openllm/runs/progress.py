@@ -15,17 +15,16 @@ from huggingface_hub import get_token
 from huggingface_hub.utils import disable_progress_bars
 from tqdm import tqdm
 
-from openllm.messages import wording
+from openllm.messages import Message, tell, wording
+from openllm.messages.notices import kind_of_notice, notify
 from openllm.runs.folder import READY, Run
 from openllm.runs.trackers import tracker
 from openllm.settings.asked import Settings
 from openllm.system.storage import write_json
 
-log = logging.getLogger(__name__)
 STATUS_GAP_SECONDS, CURVES_GAP_SECONDS = 0.2, 2
 CURVE_POINTS, SHOWN_WARNINGS = 200, 20
 CURVES = ("loss", "learning_rate", "eval_loss", "retain_loss")
-ABOUT_THE_MODEL = ("openllm.data", "openllm.models")  # warnings from these belong on the card too
 
 
 class Curve:
@@ -67,29 +66,21 @@ class Progress(logging.Handler):
         self.mutex = threading.RLock()
         self.token = get_token()
 
-    @contextmanager
-    def listening(self) -> Iterator["Progress"]:
-        package = logging.getLogger("openllm")
-        package.addHandler(self)
-        try:
-            yield self
-        finally:
-            package.removeHandler(self)
-
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.scrubbed(self.format(record))
-        if record.name == "openllm.waiting" and (text or self.status.get("waiting")):
+        text = self.scrubbed(record.msg if isinstance(record.msg, Message) else self.format(record))
+        if kind_of_notice(record) == "waiting" and (text or self.status.get("waiting")):
             self.update(waiting=text or None)
         if record.levelno == logging.WARNING and text not in self.warnings:
             self.warnings.append(text)
-            self.caveats += [text] * record.name.startswith(ABOUT_THE_MODEL)
+            if kind_of_notice(record) == "caveat":
+                self.caveats.append(text)
             self.update(warnings=self.warnings[-SHOWN_WARNINGS:])
         if self.run and text:
             with self.run.log_path.open("a", encoding="utf-8") as file:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def scrubbed(self, text: str) -> str:
-        return text.replace(self.token, "[token]") if self.token else text
+        return text.replace(self.token, "[token]") if self.token and self.token in text else text
 
     def update(self, **changes: Any) -> None:
         with self.mutex:
@@ -100,7 +91,7 @@ class Progress(logging.Handler):
 
     def say(self, status: str, message: str, **changes: Any) -> None:
         self.update(status=status, message=self.scrubbed(message), **changes)
-        log.info(message)
+        tell(message)
 
     @contextmanager
     def training(self, settings: Settings, earlier_metrics: str) -> Iterator[None]:
@@ -136,7 +127,7 @@ class Progress(logging.Handler):
             self.recent.append((now, line))
         else:
             losses = (f"{name} {value:.4f}" for name, value in line.items() if name != "step")
-            log.info(f"step {line['step']}: {', '.join(losses)}")
+            tell("step {step}: {losses}", step=line["step"], losses=", ".join(losses))
         is_logged = is_step and line["step"] % self.settings.log_every == 0
         if is_logged or not is_step or now - self.status_written > STATUS_GAP_SECONDS:
             self._report(is_logged, memory_bytes)
@@ -169,7 +160,8 @@ class Progress(logging.Handler):
         self.bar.n = step
         self.bar.set_postfix_str(figures)
         if is_logged:
-            log.info(f"step {step}/{self.settings.steps}: {figures}", extra={"in_bar": not self.bar.disable})
+            line = Message("step {step}/{steps}: {figures}", step=step, steps=self.settings.steps, figures=figures)
+            notify("news" if self.bar.disable else "in bar", line)
 
     def _write_curves(self) -> None:
         self.curves_written = time.monotonic()

@@ -1,7 +1,6 @@
 """Finding a user's unfinished runs on the Hub, in few calls: the Hub counts each against the user's rate limit."""
 
 import functools
-import logging
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -10,11 +9,10 @@ from huggingface_hub import HfApi, ModelInfo
 
 from openllm.hub.client import HubError, call, whoami
 from openllm.hub.repos import BLANK_REPO
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, tell
 from openllm.runs.branch import read_marker
 from openllm.runs.folder import Record
 
-log = logging.getLogger(__name__)
 RECENT_REPOS = 30  # listed for the user, and for each of their organizations
 LIKELIEST_REPOS = 10  # of those, how many a page opens
 REMEMBERED_SECONDS = 300
@@ -28,7 +26,9 @@ def unfinished_runs(token: str, most_repos: int | None = None) -> Iterator[tuple
     user, models, faults = whoami(token), [], []
     for author in (user["name"], *(org["name"] for org in user.get("orgs", []))):
         try:
-            models += call(f"list the models of {author}", partial(recent_models, author, token), patience=0)
+            models += call(
+                Message("list the models of {author}", author=author), partial(recent_models, author, token), patience=0
+            )
         except HubError as error:
             faults.append(error)
     for model in sorted(models, key=partial(likelihood, user["name"]), reverse=True)[:most_repos]:
@@ -38,14 +38,14 @@ def unfinished_runs(token: str, most_repos: int | None = None) -> Iterator[tuple
             faults.append(error)
             continue
         except (UserError, ValueError) as error:
-            log.info(f"Passed over {model.id}: {error}")
+            tell("Passed over {id}: {error}", id=model.id, error=error)
             continue
         if marker and marker.state != "completed" and user["name"] in (model.id.split("/")[0], marker.starter):
             yield model.id, marker
     for fault in faults:
         if fault.passing:
             raise fault
-        log.info(f"The search went on. {fault}")
+        tell("The search went on. {fault}", fault=fault)
 
 
 def recent_models(author: str, token: str) -> list[ModelInfo]:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 import webencodings
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
 
-from openllm.messages.errors import UsageError
+from openllm.messages import UsageError
 from openllm.system.storage import FORMAT_VERSION, check_version, read_json
 
 DEFAULT_DATA = "lemms/openllm-training-data"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from openllm.messages.errors import UserError, explain
+from openllm.messages import Message, UserError, explain
 
 T = TypeVar("T")
 PATIENCE = datetime.timedelta(hours=1)  # the main process may be downloading or saving a large model
@@ -45,7 +45,7 @@ def from_main(work: Callable[[], T]) -> T:
         if rank() == 0:
             message[0] = work()
     except Exception as error:
-        message[1] = explain(error) or f"The main process failed: {error!r}"
+        message[1] = explain(error) or Message("The main process failed: {error}", error=repr(error))
         raise
     finally:
         distributed.broadcast_object_list(message, device=torch.device("cpu"))

@@ -1,16 +1,13 @@
 """The device and the precision to compute in."""
 
-import logging
 import os
 
 import numpy as np
 import torch
 
-from openllm.messages import wording
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import UserError, first_line, warn, wording
 from openllm.system import machine
 
-log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -33,7 +30,7 @@ def choose_device(name: str) -> torch.device:
     if fault and name != "auto":
         raise UserError(machine.unusable_gpu(fault))
     if fault:
-        log.warning(f"{machine.unusable_gpu(fault)} Until then the CPU does the work.")
+        warn("{fault} Until then the CPU does the work.", fault=machine.unusable_gpu(fault))
     is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # processes cannot exchange an Apple GPU's tensors
     available = {
         "cuda": torch.cuda.is_available() and not fault,
@@ -44,7 +41,9 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index is None or "LOCAL_RANK" in os.environ):
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     if not available[device.type] or (device.type == "cuda" and device.index >= torch.cuda.device_count()):
-        raise UserError(f"There is no device {device} here, or this torch was built without it. Use --device auto.")
+        raise UserError(
+            "There is no device {device} here, or this torch was built without it. Use --device auto.", device=device
+        )
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
@@ -68,7 +67,9 @@ def has_bf16(device: torch.device) -> bool:
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "bf16" and not has_bf16(device):
-        raise UserError(f"This {device.type.upper()} has no bf16 in hardware, so it would crawl. Use --precision auto.")
+        raise UserError(
+            "This {type} has no bf16 in hardware, so it would crawl. Use --precision auto.", type=device.type.upper()
+        )
     if precision in DTYPES:
         return DTYPES[precision]
     if device.type == "cuda":
@@ -113,7 +114,13 @@ def free_memory_bytes(device: torch.device) -> int:
 def check_room_to_train(weights: int, what: str, cure: str) -> None:
     """Before new weights are made, since a machine that runs out of memory may hang or kill without a word."""
     if (needed := 4 * weights) > (free := machine.free_memory_bytes()):
-        raise UserError(f"{what} needs over {wording.size(needed)} of memory, and {wording.size(free)} is free. {cure}")
+        raise UserError(
+            "{what} needs over {needed} of memory, and {free} is free. {cure}",
+            what=what,
+            needed=wording.size(needed),
+            free=wording.size(free),
+            cure=cure,
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from openllm.messages import Message
+
 CGROUP = Path("/sys/fs/cgroup")
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
 LEAN_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
@@ -117,8 +119,9 @@ def gpu_fault() -> str | None:
 
 
 def unusable_gpu(fault: str) -> str:
-    return (
-        f"torch cannot use this machine's GPU ({fault}). Update its driver, or install a torch that was built for it."
+    return Message(
+        "torch cannot use this machine's GPU ({fault}). Update its driver, or install a torch that was built for it.",
+        fault=fault,
     )
 
 

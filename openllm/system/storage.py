@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 
 FORMAT_VERSION = 1
 
@@ -19,8 +19,11 @@ FORMAT_VERSION = 1
 def check_version(version: Any, what: object) -> None:
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UserError(
-            f"{what} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade openllm-space to open it."
+            "{what} has format version {version}, and this release reads up to {format_version}. Upgrade "
+            "openllm-space to open it.",
+            what=what,
+            version=version,
+            format_version=FORMAT_VERSION,
         )
 
 
@@ -28,9 +31,11 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Correct or replace the file.") from error
+        raise UserError(
+            "{path} is not valid JSON ({error}). Correct or replace the file.", path=path, error=error
+        ) from error
     if not isinstance(content, dict):
-        raise UserError(f"{path} must hold one JSON object, in curly brackets. Correct or replace the file.")
+        raise UserError("{path} must hold one JSON object, in curly brackets. Correct or replace the file.", path=path)
     return content
 
 

@@ -1,15 +1,13 @@
 """A `transformers` tokenizer, with stand-ins for the special tokens that it lacks."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
 from openllm.data.windows import shared_start
 from openllm.hub.model_files import SMALL_FILES, TOKENIZER_FILES, ModelFiles
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import UserError, caveat, first_line
 from openllm.system.storage import amend_json, read_json, write_files
 
-log = logging.getLogger(__name__)
 NEW_EOS = "<|endoftext|>"
 
 
@@ -28,14 +26,16 @@ class AutoTokenizer:
             raise
         except Exception as error:  # transformers has no one type for this
             raise UserError(
-                f"{name} has no usable tokenizer ({first_line(error)}). Name one with --tokenizer."
+                "{name} has no usable tokenizer ({reason}). Name one with --tokenizer.",
+                name=name,
+                reason=first_line(error),
             ) from None
         self.files = holder.contents(*TOKENIZER_FILES, *inner.vocab_files_names.values(), *code)
         self.model_type = holder.json("config.json").get("model_type")
         self.is_changed = inner.eos_token is None
         if inner.eos_token is None:
             inner.add_special_tokens({"eos_token": inner.sep_token or inner.bos_token or NEW_EOS})
-            log.warning(f"The tokenizer has no EOS token, so documents end with {inner.eos_token}.")
+            caveat("The tokenizer has no EOS token, so documents end with {eos_token}.", eos_token=inner.eos_token)
         self.inner, self.size, self.has_chat_template = inner, len(inner), bool(inner.chat_template)
         self.eos: int = inner.eos_token_id
         # Without a BOS, EOS opens a document too, so that its first token is scored.
@@ -63,7 +63,7 @@ class AutoTokenizer:
             raise
         except Exception as error:  # a template can raise anything
             raise UserError(
-                f"The chat template refuses a conversation ({first_line(error)}). Correct its turns."
+                "The chat template refuses a conversation ({reason}). Correct its turns.", reason=first_line(error)
             ) from None
         prompt, ids = self._call([asked, whole], split_special_tokens=False)["input_ids"]
         shared = shared_start(prompt, ids)

@@ -6,7 +6,7 @@ from typing import Any
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.system.storage import write_json
 
 SPACE = "▁"
@@ -30,12 +30,12 @@ class PieceTokenizer:
         try:
             tokenizer = cls(path.read_bytes())
         except RuntimeError:
-            raise UserError(f"{path} is not a SentencePiece model. Download it again.") from None
+            raise UserError("{path} is not a SentencePiece model. Download it again.", path=path) from None
         proto = ModelProto.FromString(tokenizer.model)
         is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
         if not is_bpe or proto.normalizer_spec.precompiled_charsmap or min(tokenizer.bos, tokenizer.eos) < 0:
             raise UserError(
-                f"{path} is not a tokenizer of OpenLLM's kind. Use BPE, identity normalization, BOS and EOS."
+                "{path} is not a tokenizer of OpenLLM's kind. Use BPE, identity normalization, BOS and EOS.", path=path
             )
         return tokenizer
 

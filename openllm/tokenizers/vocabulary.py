@@ -1,16 +1,14 @@
 """Learning a vocabulary from the data: a whole one for a new model, or more pieces for a base."""
 
 import io
-import logging
 from collections import Counter
 from typing import Any
 
 import sentencepiece
 
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import UserError, caveat, first_line
 from openllm.tokenizers.pieces import NORMAL, ModelProto, PieceTokenizer
 
-log = logging.getLogger(__name__)
 SAMPLE_CHARACTERS = 20 * 10**6
 LONGEST_LINE = 2000
 
@@ -38,7 +36,9 @@ def learn_pieces(texts: list[str], size: int, **options: Any) -> bytes:
         )
     except (RuntimeError, ValueError) as error:
         reason = first_line(error).rpartition("] ")[2].partition(". Increase")[0]
-        raise UserError(f"No tokenizer could be learned ({reason}). Raise --vocab-size, or give more text.") from None
+        raise UserError(
+            "No tokenizer could be learned ({reason}). Raise --vocab-size, or give more text.", reason=reason
+        ) from None
     return model.getvalue()
 
 
@@ -47,7 +47,11 @@ def new_tokenizer(texts: list[str], size: int) -> PieceTokenizer:
     options = {"byte_fallback": True, "remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
     tokenizer = PieceTokenizer(learn_pieces(texts, size, **options))
     if tokenizer.size < size:
-        log.warning(f"The text supports a vocabulary of {tokenizer.size:,} tokens, not the {size:,} asked for.")
+        caveat(
+            "The text supports a vocabulary of {size:,} tokens, not the {asked:,} asked for.",
+            size=tokenizer.size,
+            asked=size,
+        )
     return tokenizer
 
 
@@ -67,7 +71,11 @@ def extended_tokenizer(base: PieceTokenizer, texts: list[str], count: int) -> Pi
             added.append(piece)
             known.add(piece)
     if len(added) < count:
-        log.warning(f"The text supports {len(added):,} new tokens, not the {count:,} asked for.")
+        caveat(
+            "The text supports {count:,} new tokens, not the {asked:,} asked for.",
+            count=len(added),
+            asked=count,
+        )
     lowest = min(piece.score for piece in proto.pieces)
     for rank, piece in enumerate(added, 1):
         proto.pieces.add(piece=piece, score=lowest - rank, type=NORMAL)  # every old merge comes first, as it did

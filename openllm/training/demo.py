@@ -1,11 +1,9 @@
 """The `demo` base: a tiny model, trained on the spot from text that comes with Python, and kept for next time."""
 
-import logging
-
 from filelock import FileLock
 
 from openllm.hub.model_files import demo_folder
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, tell
 from openllm.results.export import write_model
 from openllm.runs.folder import Record
 from openllm.settings.asked import Settings
@@ -14,7 +12,6 @@ from openllm.system.storage import atomic_folder
 from openllm.training.optimizers import learning_rate_at
 from openllm.training.prepare import prepare
 
-log = logging.getLogger(__name__)
 BASE = Settings(
     base="scratch",
     data=("sample-earlier",),
@@ -40,7 +37,7 @@ def make_base_if_named(settings: Settings) -> None:
             return
         if cluster.size() > 1:
             raise UserError("The demo base is made by a single process. Run `openllm-space demo` once first.")
-        log.info("Making the tiny demo base from the docstrings of Python's library.")
+        tell("Making the tiny demo base from the docstrings of Python's library.")
         prepared = prepare(BASE, Record())
         for step in range(BASE.steps):
             prepared.learner.step(prepared.batches.next_step(), learning_rate_at(step, prepared.settings))

@@ -1,12 +1,10 @@
 """Checking this machine with tiny real runs, against the same runs in fp32 on the CPU."""
 
 import json
-import logging
 import math
 import platform
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +14,8 @@ import torch
 from torch import Tensor
 
 import openllm
-from openllm.messages.errors import explain, first_line
+from openllm.messages import explain, first_line, tell
+from openllm.messages.notices import unheard
 from openllm.models.generate import Sampling, new_tokens
 from openllm.models.kernels import attention
 from openllm.models.load import load_base
@@ -29,7 +28,6 @@ from openllm.training.prepare import prepare
 from openllm.training.resume import resume
 from openllm.training.start import start
 
-log = logging.getLogger(__name__)
 STEPS = 6
 # A constant rate, so that a run which is lengthened takes the steps of one that was long from the start.
 TINY = Settings(
@@ -70,17 +68,17 @@ def doctor(device_name: str) -> dict[str, Any]:
         checks.append({"name": "torch can use the GPU", "ok": False, "detail": fault})
     with tempfile.TemporaryDirectory() as folder:
         for precision, kernel, head_size in paths_of(chosen):
-            log.info(f"Checking {precision} with {kernel} attention.")
+            tell("Checking {precision} with {kernel} attention.", precision=precision, kernel=kernel)
             settings = TINY.but(width=2 * head_size, device=str(chosen), precision=precision)
-            with quietly():
+            with unheard():
                 checks += [
                     check | {"name": f"{precision}, {kernel} attention: {check['name']}"}
                     for check in attempted(check_run(settings, Path(folder, precision, kernel)))
                 ]
     speeds = {}
     for precision in precisions_of(chosen):
-        log.info(f"Timing {precision}.")
-        with quietly():
+        tell("Timing {precision}.", precision=precision)
+        with unheard():
             for check in attempted(check_speed(TIMED.but(device=str(chosen), precision=precision))):
                 speeds[precision] = check.pop("tokens_per_second", None)
                 checks.append(check | {"name": f"{precision}: {check['name']}"})
@@ -161,15 +159,6 @@ def attempted(checks: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     except Exception as error:
         detail = explain(error) or f"{type(error).__name__}: {first_line(error)}"
         yield {"name": "it runs without an error", "ok": False, "detail": detail}
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def versions() -> dict[str, str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from openllm.data.testset import TestSet
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError
 from openllm.models.generate import Sampling, continuation
 from openllm.models.interface import LanguageModel
 from openllm.results.evaluate import score
@@ -19,8 +19,12 @@ SCORED_SHARE, FEWEST_SCORED, MOST_SCORED = 0.03, 4096, 100_000
 
 class DivergedError(UserError):
     def __init__(self, step: int) -> None:
-        cure = "The last good checkpoint is kept. Start again with a lower --learning-rate, or with --precision fp32."
-        super().__init__(f"The loss is not a number (NaN) at step {step}. {cure if step else 'Choose another base.'}")
+        cure = Message(
+            "The last good checkpoint is kept. Start again with a lower --learning-rate, or with --precision fp32."
+        )
+        if step == 0:
+            cure = Message("Choose another base.")
+        super().__init__("The loss is not a number (NaN) at step {step}. {cure}", step=step, cure=cure)
 
 
 def evaluation_budget(settings: Settings, sequences_per_step: int) -> int:

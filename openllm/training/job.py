@@ -1,11 +1,10 @@
 """A run's phases, in order: prepare, claim the repo, train, export, publish."""
 
-import logging
 import shlex
 from collections.abc import Callable
 
 from openllm.hub import backup, repos
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, tell
 from openllm.results.publish import upload_model
 from openllm.results.result import Result
 from openllm.runs import branch, checkpoint, destination, trackers
@@ -20,8 +19,6 @@ from openllm.training.prepare import Prepared, prepare
 from openllm.training.resources import check_disk
 from openllm.training.saver import Saver
 from openllm.training.stopping import Stop
-
-log = logging.getLogger(__name__)
 
 
 def run_job(run: Run | None, open_run: Callable[[], tuple[Settings, Record]], progress: Progress, stop: Stop) -> None:
@@ -102,17 +99,20 @@ def conclude(run: Run, prepared: Prepared, saver: Saver, progress: Progress, cam
     if saver.latest and prepared.evaluator.scorecard.best:
         progress.update(message="Writing the model.", eta_seconds=None)
         result = export_best(run, prepared, saver.latest, progress.caveats, came_to_end)
-        log.info(result.summary())
+        tell(result.summary())
         progress.update(verdict=result.verdict.headline, model_step=result.step)
-    place = f"The model is in {run.model}."
+    place = Message("The model is in {model}.", model=run.model)
     if came_to_end and result and settings.push_to:
-        progress.say("Uploading", f"Uploading the model to {settings.push_to}.")
+        progress.say("Uploading", Message("Uploading the model to {push_to}.", push_to=settings.push_to))
         try:
-            place = f"The model is on the Hub: {upload_model(run, result, settings)}"
+            place = Message("The model is on the Hub: {run}", run=upload_model(run, result, settings))
         except UserError as error:
             command = shlex.join(["openllm-space", "publish", str(run.path), "--push-to", settings.push_to])
             raise UserError(
-                f"Training ended, but the upload failed. {error} {place} Publish it with: {command}"
+                "Training ended, but the upload failed. {error} {place} Publish it with: {command}",
+                error=error,
+                place=place,
+                command=command,
             ) from error
         progress.update(published=True)
     if came_to_end:
@@ -127,5 +127,11 @@ def conclude(run: Run, prepared: Prepared, saver: Saver, progress: Progress, cam
     else:
         reason = "on request" if stop.on_purpose else "because the process was told to end"
         progress.say(
-            "Stopped", f"Stopped at step {steps:,} {reason}. {place + ' ' if result else ''}Resume goes on from here."
+            "Stopped",
+            Message(
+                "Stopped at step {steps:,} {reason}. {value}Resume goes on from here.",
+                steps=steps,
+                reason=reason,
+                value=place + " " if result else "",
+            ),
         )

@@ -1,6 +1,5 @@
 """The model with its optimizer: one update, and the state that the next one depends on."""
 
-import logging
 import math
 import random
 import time
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from openllm.data.stream import Step
 from openllm.data.windows import Window
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, tell, warn
 from openllm.models.interface import LanguageModel
 from openllm.models.methods.choice import trained_weights
 from openllm.settings.asked import Settings
@@ -22,7 +21,6 @@ from openllm.system import cluster
 from openllm.system.device import autocast, choose_dtype, is_out_of_memory
 from openllm.training.optimizers import make_optimizer
 
-log = logging.getLogger(__name__)
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_SCALE = 2.0**14, 500
 PLAIN_NUMBER = "number:"  # marks optimizer state that is not a tensor
 
@@ -58,8 +56,10 @@ class Learner:
             if math.isfinite(norm_value) or not math.isfinite(loss_value) or self.loss_scale <= 1:
                 break
             self.loss_scale /= 2
-            log.info(
-                f"Step {self.steps_done + 1} overflowed fp16, so it is redone at a loss scale of {self.loss_scale:g}."
+            tell(
+                "Step {steps_done} overflowed fp16, so it is redone at a loss scale of {loss_scale:g}.",
+                steps_done=self.steps_done + 1,
+                loss_scale=self.loss_scale,
             )
         is_good = math.isfinite(loss_value + norm_value)
         self.steps_done += 1
@@ -109,7 +109,10 @@ class Learner:
                 )
             self.optimizer.zero_grad()
             self.pass_size //= 2
-            log.warning(f"Memory ran out, so each pass now has {self.pass_size} sequences. The update is the same.")
+            warn(
+                "Memory ran out, so each pass now has {pass_size} sequences. The update is the same.",
+                pass_size=self.pass_size,
+            )
 
     def _update(self, learning_rate: float, loss: Tensor) -> Tensor:
         """Clip and step, unless the gradient is not finite. Returns its norm."""
@@ -161,7 +164,8 @@ class Learner:
                 missing.remove(name)
         if missing:
             raise UserError(
-                f"The checkpoint does not fit the base ({min(missing)}). Give the base that the run began with."
+                "The checkpoint does not fit the base ({missing}). Give the base that the run began with.",
+                missing=min(missing),
             )
         for path, tensor in optimizer:
             name, _, key = path.rpartition("/")

@@ -1,10 +1,8 @@
 """The step loop."""
 
-import logging
-
 from openllm.data.advice import MANY_PASSES, warn_of_passes
 from openllm.data.stream import Batches, Step
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, tell, warn
 from openllm.runs.progress import Progress
 from openllm.system import cluster
 from openllm.system.device import peak_memory_bytes
@@ -15,7 +13,6 @@ from openllm.training.prepare import Prepared
 from openllm.training.saver import Saver
 from openllm.training.stopping import Stop
 
-log = logging.getLogger(__name__)
 MOST_BAD_STEPS = 10
 
 
@@ -58,7 +55,7 @@ def note_pass(number: int, batches: Batches, progress: Progress) -> None:
     if number > (earlier := progress.status.get("data_pass", 1)):
         progress.update(data_pass=number)
         if number.bit_length() > earlier.bit_length():  # ever more rarely, for tiny data
-            log.info(f"The data has ended, so another pass over it begins: pass {number}.")
+            tell("The data has ended, so another pass over it begins: pass {number}.", number=number)
         if earlier <= MANY_PASSES and batches.streams[0].source.characters is None:  # else it was foreseen
             warn_of_passes(number)
 
@@ -67,4 +64,7 @@ def check_health(learner: Learner) -> None:
     if learner.bad_steps >= MOST_BAD_STEPS:
         raise DivergedError(learner.steps_done)
     if learner.bad_steps == 1:
-        log.warning(f"The loss was not a number (NaN) at step {learner.steps_done}; such steps are skipped.")
+        warn(
+            "The loss was not a number (NaN) at step {steps_done}; such steps are skipped.",
+            steps_done=learner.steps_done,
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 import psutil
 
+from openllm.messages.notices import heard_by
 from openllm.runs import destination
 from openllm.runs.folder import Record
 from openllm.runs.progress import Progress
@@ -20,7 +21,8 @@ USUAL_TRIALS = 3.5
 
 
 def plan(settings: Settings) -> dict[str, Any]:
-    with cluster.joined(), Progress(None).listening() as progress:
+    progress = Progress(None)
+    with cluster.joined(), heard_by(progress):
         demo.make_base_if_named(settings)
         prepared = prepare(settings, Record())
         settings, learner = prepared.settings, prepared.learner

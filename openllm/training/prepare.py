@@ -1,6 +1,5 @@
 """From settings to the prepared that the loop needs. Whatever can go wrong should go wrong here, before step 1."""
 
-import logging
 import math
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from openllm.data.advice import warn_of_passes
 from openllm.data.corpus import Corpus, with_row_formats
 from openllm.data.stream import Batches
 from openllm.hub.model_files import locate
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, tell
 from openllm.models.interface import LanguageModel
 from openllm.models.load import check_chat_template, load_base, new_model
 from openllm.models.methods.choice import add_embedding_noise, apply_method
@@ -34,7 +33,6 @@ from openllm.training.learner import Learner
 from openllm.training.optimizers import default_warmup
 from openllm.training.resources import fitting_pass_size, fitting_window
 
-log = logging.getLogger(__name__)
 DEFAULT_SEQ_LEN, DEFAULT_REPLAY = 512, 0.25
 COMPILE_FROM_OPERATIONS = 1e17  # about five minutes of an H100; on a shorter run, compiling costs more than it saves
 EXACT_EPOCH_BLOCKS = 20
@@ -100,7 +98,11 @@ def resolve_early(settings: Settings, base: LanguageModel | None) -> Settings:
     """What is known before any data is read."""
     context = base.context if base else settings.context or SHAPES[settings.size]["block_size"]
     if (settings.seq_len or 0) > context:
-        raise UserError(f"--seq-len {settings.seq_len} is more than the base's context of {context}. Lower it.")
+        raise UserError(
+            "--seq-len {seq_len} is more than the base's context of {context}. Lower it.",
+            seq_len=settings.seq_len,
+            context=context,
+        )
     pinned = {name: locate(value).name for name in ("tokenizer", "adapter") if (value := getattr(settings, name))}
     replay = DEFAULT_REPLAY if settings.replay_data and settings.replay_fraction is None else settings.replay_fraction
     return with_row_formats(settings).but(
@@ -173,7 +175,7 @@ def resolve_length(settings: Settings, learner: Learner, batches: Batches, evalu
         step, evaluation = trials.seconds_per_step(learner, batches), trials.seconds_per_evaluation(learner, evaluator)
         steps = max(1, int((60 * settings.minutes - 2 * evaluation) / (step + evaluation / settings.eval_every)))
     if settings.epochs or settings.minutes:
-        log.info(f"That comes to {steps:,} steps.")
+        tell("That comes to {steps:,} steps.", steps=steps)
     return settings.but(
         steps=steps, warmup_steps=default_warmup(steps) if settings.warmup_steps is None else settings.warmup_steps
     )

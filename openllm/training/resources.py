@@ -1,13 +1,11 @@
 """Whether the memory and the disk will last, checked before step 1."""
 
-import logging
 import shutil
 from pathlib import Path
 
 import torch
 
-from openllm.messages import wording
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, warn, wording
 from openllm.models.interface import ACTIVATIONS_PER_LAYER, LanguageModel
 from openllm.models.kernels.loss import CPU_ROWS
 from openllm.models.methods.choice import trained_weights
@@ -16,7 +14,6 @@ from openllm.settings.asked import Settings
 from openllm.system import cluster
 from openllm.system.device import choose_dtype, free_memory_bytes
 
-log = logging.getLogger(__name__)
 # On a CPU a pass gains no speed beyond the larger of these, and only takes more memory.
 CPU_PASS_TOKENS, CPU_PASS_NUMBERS = 1024, 2**19
 
@@ -41,15 +38,21 @@ def fitting_pass_size(model: LanguageModel, settings: Settings, device: torch.de
     free = free_memory_bytes(device)
     if (needed := fixed + per_sequence) > free:
         raise UserError(
-            f"This run needs about {wording.size(needed)} more memory, and {wording.size(max(free, 0))} is free. Lower "
-            "--seq-len, or use --gradient-checkpointing, --optimizer adafactor, --method lora or a smaller base."
+            "This run needs about {needed} more memory, and {free} is free. Lower --seq-len, or use "
+            "--gradient-checkpointing, --optimizer adafactor, --method lora or a smaller base.",
+            needed=wording.size(needed),
+            free=wording.size(max(free, 0)),
         )
     wanted = settings.batch_size
     if device.type == "cpu":
         wanted = min(wanted, max(1, max(CPU_PASS_TOKENS, CPU_PASS_NUMBERS // width) // length))
     size = min(cluster.from_all(min(wanted, (free - fixed) // per_sequence)))
     if size < wanted:
-        log.warning(f"To fit in memory, each pass has {size} sequences, not {wanted}. The update is the same.")
+        warn(
+            "To fit in memory, each pass has {size} sequences, not {wanted}. The update is the same.",
+            size=size,
+            wanted=wanted,
+        )
     return size
 
 
@@ -60,7 +63,7 @@ def fitting_window(model: LanguageModel, settings: Settings, device: torch.devic
     while length > trained and model.scoring_bytes(length) > free:
         length = max(length // 2, trained)
     if (length := min(cluster.from_all(length))) < model.longest_evaluated:
-        log.warning(f"To fit in memory, held-out text is scored in windows of {length:,} tokens.")
+        warn("To fit in memory, held-out text is scored in windows of {length:,} tokens.", length=length)
     return length
 
 
@@ -72,6 +75,8 @@ def check_disk(folder: Path, model: LanguageModel, settings: Settings) -> None:
     needed, free = min(saves, KEPT + 2) * one_checkpoint + exported - held, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
-            f"The checkpoints and the model need about {wording.size(needed)} of disk, and {wording.size(free)} is "
-            "free. Free some space, choose another --output, or use --method lora."
+            "The checkpoints and the model need about {needed} of disk, and {free} is free. Free some space, choose "
+            "another --output, or use --method lora.",
+            needed=wording.size(needed),
+            free=wording.size(free),
         )

@@ -1,6 +1,5 @@
 """Reopening a run, from its folder or from the Hub alone."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,11 @@ from typing import Any
 from openllm.hub import backup, repos
 from openllm.hub.client import HubError
 from openllm.hub.download import MODEL_NAME
-from openllm.messages.errors import UsageError, UserError
+from openllm.messages import Message, UsageError, UserError, tell, warn
 from openllm.runs import branch, destination, hosting
 from openllm.runs.folder import Record, Run
 from openllm.settings.asked import DATA_SETTINGS, Settings, flag
 from openllm.training.start import follow, is_main, work
-
-log = logging.getLogger(__name__)
 
 
 def resume(name: str, output: str | None, changes: dict[str, Any]) -> Run | None:
@@ -30,10 +27,10 @@ def resume(name: str, output: str | None, changes: dict[str, Any]) -> Run | None
     with run.locked():
         settings = run.settings()
         if not repo_id and run.record().state == "completed" and changes.get("steps", settings.steps) == settings.steps:
-            message = "This run is complete. To lengthen it, give a larger --steps."
+            message = Message("This run is complete. To lengthen it, give a larger --steps.")
             if int(os.environ.get("WORLD_SIZE", "1")) > 1:  # only a failure makes torchrun end the other processes
                 raise UserError(message)
-            log.info(message)
+            tell(message)
             return run
         check_length(run, changes)
         return work(run, settings, lambda: reopen(run, repo_id, changes))
@@ -43,8 +40,10 @@ def folder_for_repo(repo_id: str, output: str | None) -> Run:
     marker = branch.read_marker(repo_id)
     if marker is None:
         raise UserError(
-            f"{repo_id} is neither a run folder nor a repo with a run on its {branch.BRANCH} branch. "
-            "Check the name; for a private repo, set HF_TOKEN to a token with access to it."
+            "{repo_id} is neither a run folder nor a repo with a run on its {branch} branch. Check the name; for a "
+            "private repo, set HF_TOKEN to a token with access to it.",
+            repo_id=repo_id,
+            branch=branch.BRANCH,
         )
     run = Run(output) if output else Run.new()
     if not (run.exists() and run.record().run_id == marker.run_id):
@@ -59,7 +58,9 @@ def steps_on_disk(run: Run) -> int:
 
 def check_length(run: Run, changes: dict[str, Any]) -> None:
     if changes.get("steps", done := steps_on_disk(run)) < done:
-        raise UsageError(f"--steps is the new total, and the run has done {done:,} already. Give at least that.")
+        raise UsageError(
+            "--steps is the new total, and the run has done {done:,} already. Give at least that.", done=done
+        )
 
 
 def reopen(run: Run, repo_id: str | None, changes: dict[str, Any]) -> tuple[Settings, Record]:
@@ -90,17 +91,19 @@ def rejoin_repo(run: Run, settings: Settings, record: Record, is_new: bool, chan
         repos.check_name(repo_id)
         repos.check_token(repo_id)
         if not destination.is_free(repo_id, record.run_id):
-            raise UserError(f"{repo_id} now holds another model. Resume with --push-to and another name, or none.")
+            raise UserError(
+                "{repo_id} now holds another model. Resume with --push-to and another name, or none.", repo_id=repo_id
+            )
         repos.create(repo_id, settings.public)
         if not is_new and branch.read_marker(repo_id) and branch.uploaded_step(repo_id) > steps_on_disk(run):
-            log.info(f"{repo_id} has a later checkpoint than this folder, so the run goes on from that.")
+            tell("{repo_id} has a later checkpoint than this folder, so the run goes on from that.", repo_id=repo_id)
             ahead, _ = branch.download_run(repo_id, run)
             settings = settings.but(steps=changes.get("steps", ahead.steps))
         branch.write_marker(repo_id, settings, record, claim=is_new)
     except HubError as error:
         if is_new or not error.passing:
             raise
-        log.warning(f"The run goes on, and will try the Hub again. {error}")
+        warn("The run goes on, and will try the Hub again. {error}", error=error)
     return settings
 
 
@@ -112,7 +115,11 @@ def find_local_data(run: Run, settings: Settings, record: Record, from_hub: bool
     if not record.data_repo:
         names = ", ".join(Path(name).name for _, name in missing)
         flags = " and ".join(sorted({flag(role) for role, _ in missing}))
-        raise UserError(f"This run read local files that are not here: {names}. Resume it, and give them with {flags}.")
+        raise UserError(
+            "This run read local files that are not here: {names}. Resume it, and give them with {flags}.",
+            names=names,
+            flags=flags,
+        )
     places = dict(zip(record.local_data, backup.download(record.data_repo, run.uploads), strict=False))
     record.local_data = list(places.values())
     moved = {role: [places.get(name, name) for name in getattr(settings, role)] for role in DATA_SETTINGS}

@@ -1,16 +1,14 @@
 """When a run saves, and what goes into its checkpoint."""
 
-import logging
 import time
 
+from openllm.messages import tell
 from openllm.runs import checkpoint
 from openllm.runs.branch import Uploader
 from openllm.runs.checkpoint import Checkpoint
 from openllm.runs.folder import Run
 from openllm.system import cluster
 from openllm.training.prepare import Prepared
-
-log = logging.getLogger(__name__)
 
 
 class Saver:
@@ -52,7 +50,7 @@ class Saver:
         is_earlier = best and best.step < prepared.learner.steps_done
         earlier_best = self.latest.weights_of(best.step) if best and is_earlier and self.latest else None
         saved = checkpoint.write(run, state, tensors, earlier_best, prepared.learned_tokenizer)
-        log.info(f"Saved checkpoint {saved.path.name}.")
+        tell("Saved checkpoint {name}.", name=saved.path.name)
         if prepared.record.fruitless_resumes:
             prepared.record.fruitless_resumes = 0
             run.save_record(prepared.record)

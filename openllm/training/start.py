@@ -1,20 +1,19 @@
 """Opening a run folder and giving it an honest last status. This much works before torch is imported."""
 
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
 
 from openllm.hub import repos
 from openllm.hub.client import HubError, causes
-from openllm.messages.errors import explain, first_line
+from openllm.messages import Message, explain, first_line
+from openllm.messages.notices import heard_by, log
 from openllm.runs import branch, destination
 from openllm.runs.folder import Record, Run
 from openllm.runs.progress import Progress
 from openllm.settings.asked import Settings
 from openllm.training.stopping import Stop, StoppedEarly
 
-log = logging.getLogger(__name__)
 Opener = Callable[[], tuple[Settings, Record]]
 
 
@@ -50,20 +49,23 @@ def start(settings: Settings) -> Run | None:
 
 def work(run: Run | None, settings: Settings, open_run: Opener) -> Run | None:
     progress, stop = Progress(run), Stop()
-    with progress.listening(), stop.listening(run):
+    with heard_by(progress), stop.listening(run):
         try:
             where = f" The run folder is {run.path}." if run else ""
-            progress.say("Preparing", f"Loading the base and the data.{where}", total_steps=settings.steps)
+            progress.say(
+                "Preparing", Message("Loading the base and the data.{where}", where=where), total_steps=settings.steps
+            )
             from openllm.training.job import run_job
 
             run_job(run, open_run, progress, stop)
         except StoppedEarly:
             set_state(run, "stopped" if stop.on_purpose else "unfinished")
-            progress.say("Stopped", "Stopped while preparing. Resume starts it again.")
+            progress.say("Stopped", Message("Stopped while preparing. Resume starts it again."))
         except KeyboardInterrupt:
             set_state(run, "stopped")
             progress.say(
-                "Interrupted", "A second Ctrl-C ended the run at once. Resume goes on from the last checkpoint."
+                "Interrupted",
+                Message("A second Ctrl-C ended the run at once. Resume goes on from the last checkpoint."),
             )
             raise
         except Exception as error:
@@ -73,7 +75,9 @@ def work(run: Run | None, settings: Settings, open_run: Opener) -> Run | None:
             # A run that the Hub let down may go on by itself later; one that is wrong in itself must not.
             passing = any(isinstance(cause, HubError) and cause.passing for cause in causes(error))
             set_state(run, "unfinished" if passing else "failed")
-            message = message or f"An unexpected error ended the run: {first_line(error)}. train.log has the details."
+            message = message or Message(
+                "An unexpected error ended the run: {reason}. train.log has the details.", reason=first_line(error)
+            )
             progress.update(status="Failed", message=progress.scrubbed(message), eta_seconds=None, waiting=None)
             log.debug(message)
             raise

@@ -1,6 +1,5 @@
 """Real steps that are then undone: to time a run, and to choose its learning rate."""
 
-import logging
 import math
 import statistics
 import time
@@ -10,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 
 from openllm.data.stream import Batches
+from openllm.messages import tell
 from openllm.settings.asked import Settings
 from openllm.system import cluster
 from openllm.system.device import autocast
@@ -17,7 +17,6 @@ from openllm.training.evaluator import Evaluator
 from openllm.training.learner import Learner
 from openllm.training.optimizers import learning_rate_at
 
-log = logging.getLogger(__name__)
 TIMING_SECONDS, MOST_TIMED_STEPS = 5, 50
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
 FIRST_RATE_TIMES_WIDTH = 0.1  # wider models take lower rates
@@ -90,7 +89,12 @@ def choose_rate(learner: Learner, batches: Batches, evaluator: Evaluator, settin
             with autocast(learner.device, learner.dtype):
                 found = judge.evaluate(learner.model, steps)
             mixed = (1 - share) * found.new.loss + share * (found.earlier or found.new).loss
-            log.info(f"A trial of {steps} steps at a rate of {RATES[rung]:g} ends at a loss of {mixed:.4f}.")
+            tell(
+                "A trial of {steps} steps at a rate of {rates:g} ends at a loss of {mixed:.4f}.",
+                steps=steps,
+                rates=RATES[rung],
+                mixed=mixed,
+            )
             return mixed if found.is_finite else math.inf
 
         guess = FIRST_RATE_TIMES_WIDTH / learner.model.embedding().weight.shape[1]
@@ -98,5 +102,5 @@ def choose_rate(learner: Learner, batches: Batches, evaluator: Evaluator, settin
         direction = 1 if cost(rung) > cost(rung + 1) else -1
         while cost(rung + direction) < cost(rung):
             rung += direction
-    log.info(f"The learning rate is {RATES[rung]:g}.")
+    tell("The learning rate is {rates:g}.", rates=RATES[rung])
     return RATES[rung]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from huggingface_hub import get_token
 
 from openllm.hub.client import whoami
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.runs.folder import Run
 from openllm.system import machine
 

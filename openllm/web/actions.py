@@ -11,7 +11,7 @@ from typing import Any
 
 from openllm.hub import repos
 from openllm.hub.client import files_under
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.runs import branch, hosting, search
 from openllm.runs.folder import ACTIVE, READY, Record, Run, runs_folder
 from openllm.runs.launcher import Launcher
@@ -99,7 +99,7 @@ class Actions:
     def check_is_starter(self, caller: Caller, run: Run) -> None:
         caller.check_may_start()
         if caller.name and (starter := run.record().starter) not in (None, caller.name):
-            raise UserError(f"A run uses its starter's own token, so only {starter} may do that.")
+            raise UserError("A run uses its starter's own token, so only {starter} may do that.", starter=starter)
 
     def resume(self, caller: Caller, name: str | None) -> None:
         run = self.find(caller, name)
@@ -121,7 +121,7 @@ class Actions:
         caller.check_may_start()
         repos.check_name(repo_id)
         if (marker := branch.read_marker(repo_id, caller.token)) is None:
-            raise UserError(f"{repo_id} holds no run to resume. Check the name.")
+            raise UserError("{repo_id} holds no run to resume. Check the name.", repo_id=repo_id)
         with self.launcher.idle():
             run = next((run for run in self.runs(caller) if run.record().run_id == marker.run_id), None) or Run.new()
             if not run.exists():

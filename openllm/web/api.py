@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.runs.folder import ACTIVE
 from openllm.settings.asked import SIZES, make_settings
 from openllm.web.actions import Actions
@@ -25,7 +25,11 @@ def add_routes(actions: Actions) -> None:
         values = {"base": model_size, "steps": max_steps, "learning_rate": learning_rate, "batch_size": batch_size}
         try:
             if model_size not in SIZES:
-                raise UserError(f"There is no size {model_size!r}. Choose from {', '.join(SIZES)}.")
+                raise UserError(
+                    "There is no size {model_size!r}. Choose from {sizes}.",
+                    model_size=model_size,
+                    sizes=", ".join(SIZES),
+                )
             run = actions.start(caller, make_settings(values | {"push_to": "auto" if caller.token else None}))
         except UserError as error:
             return str(error)

@@ -1,20 +1,18 @@
 """What a Space does by itself: go on with its owner's run after a restart, and pause once the work is done."""
 
-import logging
 import os
 import time
 from collections.abc import Callable
 
 from openllm.hub import space
 from openllm.hub.client import HubError, whoami
-from openllm.messages.errors import UserError
+from openllm.messages import UserError, warn
 from openllm.runs import search
 from openllm.runs.folder import Record, Run
 from openllm.settings.asked import Settings
 from openllm.system import machine
 from openllm.web.access import Caller, identify
 
-log = logging.getLogger(__name__)
 MOST_FRUITLESS_RESUMES = 3
 OUTAGE_TRIES, OUTAGE_PAUSE_SECONDS = 60, 30
 
@@ -39,7 +37,7 @@ def resume_owners_run(resume: Callable[[Caller, str], None]) -> None:
                 resume(owner, repo_id)
             return
         except UserError as error:
-            log.warning(f"No run was resumed. {error}")
+            warn("No run was resumed. {error}", error=error)
             if not (isinstance(error, HubError) and error.passing):
                 return
         time.sleep(OUTAGE_PAUSE_SECONDS)

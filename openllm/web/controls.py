@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import gradio as gr
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.settings.asked import DATA_SETTINGS, Settings, flag, kind_of
 
 SPELLINGS = {
@@ -61,4 +61,6 @@ def from_control(name: str, value: Any) -> Any:
     try:
         return json.loads(text) if kind == "mapping" else text
     except ValueError as error:
-        raise UserError(f"{flag(name)} is not valid JSON ({error}). Correct it, or leave it blank.") from None
+        raise UserError(
+            "{flag} is not valid JSON ({error}). Correct it, or leave it blank.", flag=flag(name), error=error
+        ) from None

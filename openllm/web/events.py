@@ -9,7 +9,7 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.messages.errors import explain
+from openllm.messages import explain
 from openllm.web.access import Caller, identify
 
 Values = dict[Any, Any]  # by control
@@ -40,7 +40,7 @@ def explained(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def tell(message: str) -> None:
+def toast(message: str) -> None:
     gr.Info(html.escape(message))
 
 

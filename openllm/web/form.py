@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.settings.asked import DEFAULT_DATA, SIZES, Settings, applies, make_settings, placement_of
 from openllm.web.controls import from_control, make_control, to_control
 from openllm.web.events import Values

@@ -5,13 +5,13 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.runs.folder import Run
 from openllm.settings.asked import make_settings
 from openllm.web import markup
 from openllm.web.access import Caller
 from openllm.web.actions import Actions
-from openllm.web.events import Values, on, tell
+from openllm.web.events import Values, on, toast
 from openllm.web.form import Form
 from openllm.web.live import plot_update
 
@@ -111,8 +111,8 @@ class History:
         return {self.plot: plot_update({run.name: run.curves().get("eval_loss", []) for run in runs})}
 
     def send(self, caller: Caller, values: Values) -> None:
-        tell("Uploading the model…")
-        tell(self.actions.publish(caller, values[self.run], (values[self.repo] or "").strip()))
+        toast("Uploading the model…")
+        toast(self.actions.publish(caller, values[self.run], (values[self.repo] or "").strip()))
 
     def remove(self, caller: Caller, values: Values) -> Values:
         if not values[self.sure]:

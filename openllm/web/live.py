@@ -11,7 +11,7 @@ from openllm.runs.folder import ACTIVE, READY, Run
 from openllm.web import markup
 from openllm.web.access import Caller
 from openllm.web.actions import Actions
-from openllm.web.events import Values, on, tell
+from openllm.web.events import Values, on, toast
 from openllm.web.form import Form
 
 POLL_SECONDS = 2
@@ -61,7 +61,7 @@ class Live:
     def wire(self, page: gr.Blocks, form: Form, events: list[Any]) -> None:
         """`events` are those after which the panel should not wait for its timer."""
         own = [
-            on(self.stop.click, lambda caller, _: tell(self.actions.stop(caller))),
+            on(self.stop.click, lambda caller, _: toast(self.actions.stop(caller))),
             on(
                 self.resume.click,
                 lambda caller, values: self.actions.resume(caller, self.run_name(values)),
@@ -122,8 +122,8 @@ class Live:
         }
 
     def send(self, caller: Caller, values: Values, form: Form) -> None:
-        tell("Uploading the model…")
-        tell(
+        toast("Uploading the model…")
+        toast(
             self.actions.publish(caller, self.run_name(values), (values[form.repo] or "").strip(), values[form.public])
         )
 
@@ -133,7 +133,7 @@ class Live:
     def continue_from(self, caller: Caller, values: Values, form: Form) -> Values:
         run = self.actions.find(caller, self.run_name(values))
         status = run.status()
-        tell("This model is now the base. Choose the text, and click Start.")
+        toast("This model is now the base. Choose the text, and click Start.")
         return form.showing({"base": status["repo_id"] if status.get("published") else str(run.model)}) | {
             form.repo: ""
         }

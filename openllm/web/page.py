@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.system import machine
 from openllm.web import markup
 from openllm.web.access import OWN_TRAINER, Caller

@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.settings.asked import make_settings
 from openllm.web import markup
 from openllm.web.access import Caller

@@ -9,7 +9,7 @@ import gradio as gr
 from huggingface_hub import get_token
 
 from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.settings.asked import DEMO, PRESETS, Settings, as_flags, make_settings, read_settings_file
 from openllm.system import machine
 from openllm.system.storage import versioned_bytes

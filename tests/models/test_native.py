@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import openllm
 from openllm.data.windows import Window
 from openllm.models.generate import Sampling, new_tokens, pick
-from openllm.models.kernels import attention, loss
-from openllm.models.kernels.matmul import matmul
+from openllm.models.kernels import attention, loss, matmul
 from openllm.models.load import load_base
 from openllm.settings.asked import Settings
 from openllm.tokenizers import vocabulary

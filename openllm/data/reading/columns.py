@@ -10,7 +10,7 @@ from typing import Any
 from openllm.data.passages import Passage, cut
 from openllm.data.reading import limits
 from openllm.data.reading.files import check_row_size
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError
 from openllm.settings.asked import Settings
 
 Row = tuple[int, dict[str, Any]]  # with the number of its line or row
@@ -49,8 +49,8 @@ class Reading:
         return {normalise(name) for name in (*named, "text" if self.earlier else None) if name}
 
 
-class BrokenRowError(Exception):
-    pass
+class BrokenRowError(UserError):
+    """Its text completes a sentence that says where the row is."""
 
 
 class NotATableOfTextError(UserError):
@@ -66,7 +66,11 @@ def value_of(row: dict[str, Any], column: str) -> Any:
 def text_of(row: dict[str, Any], column: str) -> str:
     value = value_of(row, column)
     if isinstance(value, list | dict | bytes):
-        raise BrokenRowError(f"{column!r} holds a {type(value).__name__}, not text. Give each row a string there")
+        raise BrokenRowError(
+            "{column!r} holds a {__name__}, not text. Give each row a string there",
+            column=column,
+            __name__=type(value).__name__,
+        )
     return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
 
 
@@ -81,16 +85,20 @@ def render_template(formats: dict[frozenset[str], str], row: dict[str, Any]) -> 
     if not values:
         return []
     if (template := formats.get(frozenset(values))) is None:
-        raise BrokenRowError(f"no format fits its filled columns. Add one with the key {','.join(sorted(values))!r}")
+        raise BrokenRowError(
+            "no format fits its filled columns. Add one with the key {names!r}", names=",".join(sorted(values))
+        )
     marks = re.compile("%({})%".format("|".join(map(re.escape, values))), re.IGNORECASE)
     if unknown := MARK.search(marks.sub(" ", template)):
-        raise BrokenRowError(f"its format has the mark {unknown[0]}, which the format's key lacks. Correct the format")
+        raise BrokenRowError(
+            "its format has the mark {unknown}, which the format's key lacks. Correct the format", unknown=unknown[0]
+        )
     return [Passage(marks.sub(lambda mark: values[normalise(mark[1])], template))]
 
 
 def render_pair(row: dict[str, Any], prompt: str, response: str) -> list[Passage]:
     if prompt not in row and normalise(prompt) not in map(normalise, row) and text_of(row, response):
-        raise BrokenRowError(f"it has no {prompt!r}. Add that, or remove the row")
+        raise BrokenRowError("it has no {prompt!r}. Add that, or remove the row", prompt=prompt)
     return [Passage(text_of(row, response), prompt=text_of(row, prompt))]
 
 
@@ -130,7 +138,13 @@ def choose_renderer(name: str, sample: list[Row], reading: Reading) -> Callable[
         return not any(isinstance(row.get(column), list | dict) for _, row in sample)
 
     def refuse(problem: str, flag: str) -> UserError:
-        return UserError(f"{name} {problem}. Its columns are {', '.join(map(repr, columns))}. Choose with {flag}.")
+        return UserError(
+            "{name} {problem}. Its columns are {names}. Choose with {flag}.",
+            name=name,
+            problem=problem,
+            names=", ".join(map(repr, columns)),
+            flag=flag,
+        )
 
     prompt, response = settings.prompt_column, settings.response_column
     formats = {frozenset(map(normalise, key.split(","))): template for key, template in settings.row_formats.items()}
@@ -144,18 +158,21 @@ def choose_renderer(name: str, sample: list[Row], reading: Reading) -> Callable[
                 return lambda row, column=column: render_conversation(value_of(row, column))  # type: ignore[misc]
     if not reading.earlier:
         if formats:
-            raise refuse("has none of the formats' columns", "the keys of --format-file")
+            raise refuse(Message("has none of the formats' columns"), Message("the keys of --format-file"))
         if settings.has_pairs:
-            raise refuse("lacks the columns of a pair or a conversation", "--prompt-column and --response-column")
+            raise refuse(
+                Message("lacks the columns of a pair or a conversation"),
+                Message("--prompt-column and --response-column"),
+            )
         if not has(settings.text_column) and settings.text_column != "text":
-            raise refuse(f"has no column {settings.text_column!r}", "--text-column")
+            raise refuse(Message("has no column {text_column!r}", text_column=settings.text_column), "--text-column")
     named = [wanted for wanted in (settings.text_column, "text") if has(wanted)]
     prose = [column for column in columns if any(is_prose(row.get(column)) for _, row in sample)]
     candidates = named[:1] or (columns if len(columns) == 1 else prose)
     if len(candidates) != 1 or not (named or is_flat(candidates[0])):
-        refusal = refuse("has no column 'text', and not just one that holds text", "--text-column")
+        refusal = refuse(Message("has no column 'text', and not just one that holds text"), "--text-column")
         is_settings = len(sample) == 1 and name.lower().endswith(".json")
-        raise NotATableOfTextError(str(refusal)) if is_settings or not candidates else refusal
+        raise NotATableOfTextError(refusal.message) if is_settings or not candidates else refusal
     return lambda row: [Passage(text_of(row, candidates[0]))]
 
 
@@ -177,7 +194,9 @@ def from_rows(name: str, unit: str, rows: Iterable[Row], reading: Reading, skipp
         try:
             passages = render(row)
         except BrokenRowError as error:
-            raise UserError(f"{name}, {unit} {number}: {error}.") from None
+            raise UserError(
+                "{name}, {unit} {number}: {error}.", name=name, unit=unit, number=number, error=error
+            ) from None
         if not passages or not passages[0].text or passages[0].text.isspace():
             skipped["rows with text only in other columns" if any(map(is_prose, row.values())) else "empty rows"] += 1
         elif passages[0].prompt is None and len(text := passages[0].text) > 2 * size:

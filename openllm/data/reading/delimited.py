@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from openllm.data.reading import limits
 from openllm.data.reading.columns import Row, normalise
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
@@ -50,8 +50,9 @@ def find_layout(name: str, sample: list[str], wanted: set[str]) -> Layout:
     if len(rows) > 1 and looks_like_header(rows[0]) and not (looks_like_header(rows[1]) and " " in rows[0][0].strip()):
         return Layout(NO_DELIMITER, 0)
     raise UserError(
-        f"{name} has no clear header row. Put the column names, such as text, on the first line, "
-        "or name the column with --text-column."
+        "{name} has no clear header row. Put the column names, such as text, on the first line, or name the "
+        "column with --text-column.",
+        name=name,
     )
 
 
@@ -107,8 +108,11 @@ def records(name: str, lines: Iterable[str], delimiter: str) -> Iterator[tuple[i
 
 def unreadable(name: str, line: int, reason: object) -> UserError:
     return UserError(
-        f"{name}, line {line}: the row cannot be read ({reason}). "
-        "Put text that holds a separator between double quotes, and double the quotes inside it."
+        "{name}, line {line}: the row cannot be read ({reason}). Put text that holds a separator between double "
+        "quotes, and double the quotes inside it.",
+        name=name,
+        line=line,
+        reason=reason,
     )
 
 
@@ -124,7 +128,11 @@ def delimited_rows(name: str, lines: Iterable[str], wanted: set[str], skipped: C
     names = [cell if header.count(cell) == 1 else f"{cell} ({at + 1})" for at, cell in enumerate(header)]
     for line, cells in rows:
         if len(cells) > len(header) and filled(cells[len(header) :]):
-            raise unreadable(name, line, f"it has {len(cells)} cells under a header of {len(header)}")
+            raise unreadable(
+                name,
+                line,
+                Message("it has {count} cells under a header of {width}", count=len(cells), width=len(header)),
+            )
         if cells == header:
             skipped["repeated headers"] += 1
         else:

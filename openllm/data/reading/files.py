@@ -14,8 +14,7 @@ from typing import IO, Any
 import webencodings
 
 from openllm.data.reading import limits
-from openllm.messages import wording
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError, wording
 from openllm.runs.folder import Run
 
 CHUNK_BYTES = 2**18
@@ -66,14 +65,21 @@ class DataFile:
     def text(self, codec: Any) -> Iterator[str]:
         """The content in chunks, with every kind of line end as a newline."""
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        cure = "Name its encoding with --encoding, such as windows-1252 or utf-16, or save it as UTF-8."
+        cure = Message("Name its encoding with --encoding, such as windows-1252 or utf-16, or save it as UTF-8.")
         try:
             for chunk in webencodings.iter_decode(self.chunks(), codec, errors="strict")[0]:
                 if "\0" in chunk:
-                    raise UserError(f"{self.name} has zero bytes, so it is damaged or not {codec.name} text. {cure}")
+                    raise UserError(
+                        "{name} has zero bytes, so it is damaged or not {encoding} text. {cure}",
+                        name=self.name,
+                        encoding=codec.name,
+                        cure=cure,
+                    )
                 yield newlines.decode(chunk)
         except UnicodeDecodeError as error:
-            raise UserError(f"{self.name} has bytes that are not {error.encoding}. {cure}") from None
+            raise UserError(
+                "{name} has bytes that are not {encoding}. {cure}", name=self.name, encoding=error.encoding, cure=cure
+            ) from None
         yield newlines.decode("", final=True)
 
     def lines(self, codec: Any) -> Iterator[str]:
@@ -93,20 +99,28 @@ class DataFile:
 def check_row_size(where: str, characters: int) -> None:
     if characters > limits.ROW_CHARACTERS:
         raise UserError(
-            f"{where}: the row is over the limit of {limits.ROW_CHARACTERS:,} characters. "
-            "Save it as several rows of JSON Lines, or as a .txt file, which has no such limit."
+            "{where}: the row is over the limit of {row_characters:,} characters. Save it as several rows of JSON "
+            "Lines, or as a .txt file, which has no such limit.",
+            where=where,
+            row_characters=limits.ROW_CHARACTERS,
         )
 
 
 def check_unpacked_size(name: str, size: int) -> None:
     if size > limits.UNPACKED_BYTES:
         limit = wording.size(limits.UNPACKED_BYTES)
-        raise UserError(f"{name} unpacks to more than the limit of {limit}. Split it, or unpack it yourself.")
+        raise UserError(
+            "{name} unpacks to more than the limit of {limit}. Split it, or unpack it yourself.", name=name, limit=limit
+        )
 
 
 def check_file_count(name: str, count: int) -> None:
     if count > limits.FILES:
-        raise UserError(f"{name} holds more than the limit of {limits.FILES:,} files. Join them into JSON Lines.")
+        raise UserError(
+            "{name} holds more than the limit of {files:,} files. Join them into JSON Lines.",
+            name=name,
+            files=limits.FILES,
+        )
 
 
 def visible(names: Iterable[str], skipped: Counter[str]) -> list[str]:
@@ -151,7 +165,7 @@ def unzipped(file: DataFile, skipped: Counter[str]) -> Iterator[DataFile]:
         try:
             archive = zipfile.ZipFile(raw)
         except zipfile.BadZipFile:
-            raise UserError(f"{file.name} is not a whole zip archive. Make or download it again.") from None
+            raise UserError("{name} is not a whole zip archive. Make or download it again.", name=file.name) from None
         members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
         check_file_count(file.name, len(members))
         check_unpacked_size(file.name, sum(member.file_size for member in members.values()))

@@ -13,13 +13,13 @@ from openllm.data.passages import Passage, from_running_text
 from openllm.data.reading.columns import CONVERSATION_COLUMNS, NotATableOfTextError, Reading, Row, from_rows, normalise
 from openllm.data.reading.delimited import delimited_rows
 from openllm.data.reading.files import DataFile, check_row_size
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import Message, UserError, first_line
 
 JSON_LINES = (".jsonl", ".ndjson")
 SURELY_TEXT = (".txt", ".text", ".md", ".markdown", ".rst")
 IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".ico", ".svg")
 OTHER_DOCUMENTS = (".rtf", ".doc", ".odt", ".xls", ".xlsx", ".ppt", ".pptx", ".epub", ".zip", ".tar", ".mp3", ".mp4")
-SUPPORTED = "text, Markdown, source code, JSON Lines, JSON, CSV, TSV, Parquet, PDF and DOCX"
+SUPPORTED = Message("text, Markdown, source code, JSON Lines, JSON, CSV, TSV, Parquet, PDF and DOCX")
 
 
 def read_file(file: DataFile, reading: Reading, skipped: Counter[str]) -> Iterator[Passage]:
@@ -32,7 +32,9 @@ def read_file(file: DataFile, reading: Reading, skipped: Counter[str]) -> Iterat
     except (UserError, MemoryError, ImportError):
         raise
     except Exception as error:  # each format's library has its own ways to say that a file is damaged
-        raise UserError(f"{file.name} cannot be read ({first_line(error)}). Save it again, or remove it.") from error
+        raise UserError(
+            "{name} cannot be read ({reason}). Save it again, or remove it.", name=file.name, reason=first_line(error)
+        ) from error
 
 
 def read_by_suffix(file: DataFile, reading: Reading, skipped: Counter[str]) -> Iterator[Passage]:
@@ -76,7 +78,7 @@ def read_prose(
     for passage in from_running_text(file.name, chunks, settings.split_on, reading.passage_size):
         if (settings.has_pairs or settings.row_formats) and not reading.earlier:
             raise UserError(
-                f"{file.name} is running text, but pairs and templates need a table. Remove it from the data."
+                "{name} is running text, but pairs and templates need a table. Remove it from the data.", name=file.name
             )
         empty = False
         yield passage
@@ -95,8 +97,13 @@ def json_lines_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
             try:  # Python writes NaN, which JSON lacks
                 value = orjson.loads(orjson.dumps(json.loads(line))) if line.strip() else {}
             except (ValueError, TypeError):
-                problem = f"this is not valid JSON ({error.msg})"
-                raise UserError(f"{name}, line {number}: {problem}. Correct or remove the line.") from None
+                problem = Message("this is not valid JSON ({msg})", msg=error.msg)
+                raise UserError(
+                    "{name}, line {number}: {problem}. Correct or remove the line.",
+                    name=name,
+                    number=number,
+                    problem=problem,
+                ) from None
         yield number, as_row(value)
 
 
@@ -124,7 +131,12 @@ def json_rows(name: str, chunks: Iterator[str], wanted: set[str]) -> Iterator[Ro
             for row in [value] if prefix else unwrapped(as_row(value), wanted):
                 yield next(numbers), as_row(row)
     except ijson.JSONError as error:
-        raise UserError(f"{name}, line {line}: this is not valid JSON ({first_line(error)}). Correct it.") from None
+        raise UserError(
+            "{name}, line {line}: this is not valid JSON ({reason}). Correct it.",
+            name=name,
+            line=line,
+            reason=first_line(error),
+        ) from None
 
 
 def unwrapped(value: dict[str, Any], wanted: set[str]) -> list[Any]:

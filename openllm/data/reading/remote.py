@@ -21,7 +21,7 @@ from openllm.data.reading.files import DataFile, unzipped
 from openllm.data.reading.formats import JSON_LINES, parquet_rows, read_file
 from openllm.hub.client import STREAM_PATIENCE, call
 from openllm.hub.download import Snapshot, pin
-from openllm.messages.errors import UserError
+from openllm.messages import Message, UserError
 
 Part = Callable[[], Iterator[Passage]]  # the most that a resumed stream reads again
 Shard = Callable[[], list[Part]]
@@ -72,7 +72,7 @@ class HubDataset:
 
         parts: list[Part] = [whole]
         if file.suffix == ".parquet" and not file.compression:
-            groups = call(f"read {file.name}", partial(count_row_groups, file), STREAM_PATIENCE)
+            groups = call(Message("read {name}", name=file.name), partial(count_row_groups, file), STREAM_PATIENCE)
             parts = [partial(row_group, at) for at in range(groups)]
         elif file.suffix in JSON_LINES and not file.compression and size > RANGE_BYTES:
             parts = [partial(byte_range, start) for start in range(0, size, RANGE_BYTES)]
@@ -91,7 +91,9 @@ class HubDataset:
                 opened = passages  # kept only if it did not fail
                 return taken
 
-            while taken := call(f"read the dataset {self.snapshot.repo_id}", take, STREAM_PATIENCE):
+            while taken := call(
+                Message("read the dataset {repo_id}", repo_id=self.snapshot.repo_id), take, STREAM_PATIENCE
+            ):
                 done += len(taken)
                 yield from taken
 
@@ -137,19 +139,28 @@ def find_dataset(name: re.Match[str]) -> HubDataset:
     datasets.config.USE_PARQUET_EXPORT = False
     datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1  # `call` retries
     try:
-        builder = call(f"open the dataset {repo_id}", partial(load_builder, snapshot, config))
+        builder = call(Message("open the dataset {repo_id}", repo_id=repo_id), partial(load_builder, snapshot, config))
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         raise UserError(
-            f"The dataset {repo_id} cannot be opened: {' '.join(str(error).split('Example of')[0].split())[:500]} "
-            "It must hold data files, not a script; name a configuration as OWNER/NAME:CONFIG."
+            "The dataset {repo_id} cannot be opened: {names} It must hold data files, not a script; name a "
+            "configuration as OWNER/NAME:CONFIG.",
+            repo_id=repo_id,
+            names=" ".join(str(error).split("Example of")[0].split())[:500],
         ) from error
     splits = {str(key): urls for key, urls in builder.config.data_files.items()}
     split = split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
-        raise UserError(f"{repo_id} has no split {split!r}. Name one of {', '.join(splits)}, as OWNER/NAME::SPLIT.")
+        raise UserError(
+            "{repo_id} has no split {split!r}. Name one of {splits}, as OWNER/NAME::SPLIT.",
+            repo_id=repo_id,
+            split=split,
+            splits=", ".join(splits),
+        )
     prefix = f"hf://datasets/{repo_id}@{snapshot.sha}/"
     if outside := [url for url in splits[split] if not url.startswith(prefix)]:
-        raise UserError(f"{repo_id} points to files outside itself ({outside[0]}). Use their repo.")
+        raise UserError(
+            "{repo_id} points to files outside itself ({outside}). Use their repo.", repo_id=repo_id, outside=outside[0]
+        )
     stream = builder.as_streaming_dataset(split) if builder.name in READ_BY_DATASETS else None
     pinned = f"{name.string.partition('@')[0]}@{snapshot.sha}"
     files = [url.removeprefix(prefix) for url in splits[split]]

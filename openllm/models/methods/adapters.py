@@ -12,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from openllm.hub.model_files import ModelFiles
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import Message, UserError, first_line
 from openllm.models.interface import LanguageModel
 from openllm.settings.asked import Settings
 from openllm.system.device import check_room_to_train
@@ -35,7 +35,11 @@ def wrap(model: LanguageModel, config: Any) -> Any:
         wrapped = peft.get_peft_model(model.network, config)
     except ValueError as error:
         layers = ", ".join(linear_names(model))
-        raise UserError(f"The adapter does not fit this base ({first_line(error)}). Its layers are {layers}.") from None
+        raise UserError(
+            "The adapter does not fit this base ({reason}). Its layers are {layers}.",
+            reason=first_line(error),
+            layers=layers,
+        ) from None
     if ends[0].weight is ends[1].weight and ends != (model.embedding(), model.head()):
         raise UserError(
             "This base's embedding and output layer share their weights, so an adapter on either would merge into "
@@ -49,12 +53,18 @@ def create(model: LanguageModel, settings: Settings) -> Any:
     for target in settings.lora_targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise UserError(
-                f"The base has no module {target!r}. Choose --lora-targets from {', '.join(linear_names(model))}."
+                "The base has no module {target!r}. Choose --lora-targets from {names}.",
+                target=target,
+                names=", ".join(linear_names(model)),
             )
     targets = list(settings.lora_targets) or linear_names(model)
     layers = [it for name, it in model.network.named_modules() if name.endswith(tuple(targets))]
     sides = sum(it.in_features + it.out_features for it in layers if isinstance(it, nn.Linear))
-    check_room_to_train(settings.lora_rank * sides, f"A rank of {settings.lora_rank:,}", "Lower --lora-rank.")
+    check_room_to_train(
+        settings.lora_rank * sides,
+        Message("A rank of {lora_rank:,}", lora_rank=settings.lora_rank),
+        Message("Lower --lora-rank."),
+    )
     config = peft.LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
@@ -70,20 +80,26 @@ def attach(model: LanguageModel, adapter: ModelFiles) -> Any:
     """Put a stored adapter on the model, ready to be trained further or merged."""
     config = adapter.json("adapter_config.json")
     if config.get("peft_type") != "LORA" or not adapter.first("adapter_model.safetensors", "adapter_model.bin"):
-        raise UserError(f"{adapter.name} is not a LoRA adapter. Give a LoRA run's model folder, or its repo.")
+        raise UserError("{name} is not a LoRA adapter. Give a LoRA run's model folder, or its repo.", name=adapter.name)
     folder = str(adapter.fetch("adapter_config.json"))
     wrapped = wrap(model, peft.LoraConfig.from_pretrained(folder))
     try:
         weights = peft.load_peft_weights(folder, device="cpu")
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
-        raise UserError(f"The weights of {adapter.name} are damaged ({first_line(error)}). Get them again.") from None
+        raise UserError(
+            "The weights of {name} are damaged ({reason}). Get them again.", name=adapter.name, reason=first_line(error)
+        ) from None
     try:
         result = peft.set_peft_model_state_dict(wrapped, weights)
         if wrong := [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]:
             raise RuntimeError(wrong[0])
     except (RuntimeError, KeyError) as error:
         detail = str(error).strip().splitlines()[-1].strip()[:200]
-        raise UserError(f"{adapter.name} was made for another base ({detail}). Give the base that it names.") from None
+        raise UserError(
+            "{name} was made for another base ({detail}). Give the base that it names.",
+            name=adapter.name,
+            detail=detail,
+        ) from None
     for name, parameter in model.network.named_parameters(remove_duplicate=False):
         if PREFIX + name in weights:  # embeddings that were trained with it
             parameter.requires_grad_()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from openllm.hub.model_files import locate
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.models.interface import LanguageModel
 from openllm.settings.asked import Settings
 
@@ -40,7 +40,7 @@ def trained_weights(model: LanguageModel) -> dict[str, nn.Parameter]:
 def last_layers(model: LanguageModel, count: int) -> list[nn.Module]:
     layers = model.layers()
     if count > len(layers):
-        raise UserError(f"The base has {len(layers)} layers. Lower --train-layers, or use --method full.")
+        raise UserError("The base has {count} layers. Lower --train-layers, or use --method full.", count=len(layers))
     return layers[-count:]
 
 
@@ -50,7 +50,11 @@ def named_modules(model: LanguageModel, wanted: tuple[str, ...]) -> list[nn.Modu
     for target in wanted:
         if not (matches := [module for name, module in modules.items() if f".{name}".endswith(f".{target}")]):
             names = sorted({last for name in modules if not (last := name.rpartition(".")[2]).isdigit()})
-            raise UserError(f"The base has no module {target!r}. Choose --train-modules from {', '.join(names)}.")
+            raise UserError(
+                "The base has no module {target!r}. Choose --train-modules from {names}.",
+                target=target,
+                names=", ".join(names),
+            )
         found += matches
     return found
 

@@ -3,7 +3,7 @@
 import sentencepiece
 import torch
 
-from openllm.messages.errors import UserError
+from openllm.messages import UserError
 from openllm.models.native.model import NativeModel
 from openllm.tokenizers.pieces import SPACE, ModelProto, PieceTokenizer
 

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from openllm.messages.errors import UserError, first_line
+from openllm.messages import UserError, first_line
 from openllm.models.native.gpt import ACTIVATIONS, GPTConfig, GPTModel
 from openllm.tokenizers.interface import Tokenizer
 
@@ -44,14 +44,16 @@ def is_plain_gpt2(files: Collection[str], config: dict[str, Any]) -> bool:
 def build(config: GPTConfig, state: dict[str, Tensor], path: Path) -> GPTModel:
     embedding = state.get("transformer.wte.weight", torch.empty(0))
     if not torch.equal(state.setdefault("lm_head.weight", embedding), embedding):
-        raise UserError(f"{path} has an output layer that is not tied to its embedding. Choose another base.")
+        raise UserError("{path} has an output layer that is not tied to its embedding. Choose another base.", path=path)
     model = GPTModel(config)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         mismatch = " ".join(str(error).split()[6:])[:300]
         raise UserError(
-            f"{path} does not fit the model that its config describes: {mismatch}. Get both again."
+            "{path} does not fit the model that its config describes: {mismatch}. Get both again.",
+            path=path,
+            mismatch=mismatch,
         ) from None
     return model
 
@@ -63,13 +65,17 @@ def read_openllm(path: Path, config: dict[str, Any], dropout: float) -> tuple[GP
         state = {name.removeprefix("_orig_mod."): it for name, it in stored.get("model_state_dict", stored).items()}
     except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, KeyError, IndexError) as error:
         raise UserError(
-            f"{path} is damaged, or holds code beside its weights, which is never run ({type(error).__name__}). "
-            "Download it again, or save it as tensors and plain values only."
+            "{path} is damaged, or holds code beside its weights, which is never run ({__name__}). Download it "
+            "again, or save it as tensors and plain values only.",
+            path=path,
+            __name__=type(error).__name__,
         ) from None
     shape = {**stored.get("config", {}), **config, **config.get("model_config", {})}
     if missing := [name for name in OPENLLM_FIELDS[:5] if name not in shape]:
         raise UserError(
-            f"The model's shape ({', '.join(missing)}) is stored neither in {path} nor in a config.json beside it."
+            "The model's shape ({missing}) is stored neither in {path} nor in a config.json beside it.",
+            missing=", ".join(missing),
+            path=path,
         )
     size = config.get("model_size") or config.get("training_info", {}).get("model_size")
     fields: dict[str, Any] = {name: shape[name] for name in OPENLLM_FIELDS if name in shape} | {"dropout": dropout}
@@ -86,7 +92,9 @@ def read_gpt2(path: Path, config: dict[str, Any], dropout: float) -> GPTModel:
     try:
         stored = safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}). Download it again.") from None
+        raise UserError(
+            "{path} is damaged ({reason}). Download it again.", path=path, reason=first_line(error)
+        ) from None
     state = {
         name if name.startswith(("transformer.", "lm_head.")) else f"transformer.{name}": it
         for name, it in stored.items()
