@@ -12,15 +12,17 @@ import torch
 
 from benchmarks import corpora
 from openllm.data.stream import Step
-from openllm.data.windows import Window
+from openllm.data.windows import Example, Window
 from openllm.models.kernels.matmul import matmul
 from openllm.models.load import load_base
+from openllm.objectives.next_token import NextToken
 from openllm.runs.folder import Record
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from openllm.system import device as devices
+from openllm.training.assembly import set_up_for_training
 from openllm.training.learner import Learner
 from openllm.training.prepare import prepare
-from openllm.training.resources import fitting_pass_size
+from openllm.training.resources import fitting_passes
 
 LENGTH, VOCABULARY = 512, 32_000
 PEERS_FOLDER = Path(__file__).parents[1] / ".peers"
@@ -72,8 +74,9 @@ def ours(turns: Turns, precision: str = "auto") -> None:
     model = load_base(settings).to(turns.device)
     if turns.compiled:
         model.compile_layers()
-    learner = Learner(model, settings, turns.device, fitting_pass_size(model, settings, turns.device))
-    batch = Step([[Window(row[:-1], row[1:])] for row in turns.ids], turns.batch * LENGTH, 0)
+    set_up_for_training(model, settings, turns.device, LENGTH)
+    learner = Learner(NextToken(model, settings, fitting_passes(model, settings, LENGTH)), settings)
+    batch = Step([[Example((Window(row[:-1], row[1:]),))] for row in turns.ids], turns.batch * LENGTH, 0)
     turns.take(lambda: learner.step(batch, 3e-4)["tokens"])
 
 

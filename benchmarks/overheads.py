@@ -15,7 +15,7 @@ import psutil
 from playwright.sync_api import sync_playwright
 
 from benchmarks.throughput import make_base
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from tests.support.commands import metrics, status, wait_for
 
 OPENLLM = [sys.executable, "-m", "openllm"]

@@ -16,7 +16,7 @@ from benchmarks.contenders import CONTENDERS, LENGTH, PEERS_FOLDER, VOCABULARY
 from openllm.models.interface import Origin
 from openllm.models.native.gpt import SHAPES, create_model
 from openllm.models.native.model import NativeModel
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from openllm.system.machine import LEAN_ALLOCATOR
 from openllm.tokenizers.pieces import PieceTokenizer
 from openllm.tokenizers.vocabulary import learn_pieces

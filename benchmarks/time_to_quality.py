@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import corpora, race, recipes
 from openllm.models.load import load_base
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 
 
 def kept(path: Path, measure: Callable[[], dict]) -> dict:

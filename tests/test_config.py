@@ -5,7 +5,8 @@ import pytest
 
 from openllm.cli.commands import settings_from
 from openllm.cli.parser import make_parser
-from openllm.settings.asked import Settings, as_flags, make_settings
+from openllm.settings import Settings, make_settings
+from openllm.settings.flags import as_flags
 from openllm.web.controls import from_control, to_control
 from tests.support.commands import losses, read
 

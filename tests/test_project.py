@@ -13,7 +13,9 @@ from typing import get_args
 import pytest
 import yaml
 
-from openllm.settings.asked import PRESETS, Settings, as_flags, flag, kind_of, placement_of
+from openllm.settings import PRESETS, Settings, flag
+from openllm.settings.asked import declared, names_in_order
+from openllm.settings.flags import as_flags, kind_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,7 +34,7 @@ linearly to 0 over the last 40% of the steps.
 
 def settings_page():
     parts = [SETTINGS_PAGE.format(fast=" ".join(as_flags(PRESETS["fast"])))]
-    for group, names in itertools.groupby(Settings.model_fields, lambda name: placement_of(name).group):
+    for group, names in itertools.groupby(names_in_order(), lambda name: declared(name).section):
         parts.append(f"\n## {group}\n\n| Flag | Default | Meaning |\n|---|---|---|\n")
         for name in names:
             field, kind = Settings.model_fields[name], kind_of(name)

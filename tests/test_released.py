@@ -13,8 +13,10 @@ import pytest
 
 import openllm
 from openllm.cli.parser import make_parser
-from openllm.runs.folder import Record
-from openllm.settings.asked import make_settings
+from openllm.data.windows import rows_of
+from openllm.runs import lifecycle
+from openllm.runs.folder import Record, Run
+from openllm.settings import make_settings
 from openllm.training.prepare import prepare
 from tests.support import fixtures
 from tests.support.commands import losses, read
@@ -42,7 +44,7 @@ def assert_as_released(run, name):
 
 @pytest.mark.parametrize("name", INTERRUPTED)
 def test_an_interrupted_run_resumes_to_the_released_losses(cli, frozen, name):
-    assert cli("stop", f"runs/{name}")["status"] == "Interrupted"
+    assert lifecycle.status(Run(f"runs/{name}"))["status"] == "Interrupted"
     assert cli("resume", f"runs/{name}")["status"] == "Completed" and "Resuming from step 8" in cli.err
     assert_as_released(f"runs/{name}", name)
 
@@ -50,7 +52,7 @@ def test_an_interrupted_run_resumes_to_the_released_losses(cli, frozen, name):
 @pytest.mark.parametrize("name", INTERRUPTED)
 def test_stored_settings_give_the_released_batches_and_fingerprints(frozen, name):
     prepared = prepare(make_settings(read(f"runs/{name}/config.json")), Record())
-    steps = [prepared.batches.next_step().sequences for _ in range(2)]
+    steps = [rows_of(prepared.batches.next_step().packs) for _ in range(2)]
     batches = [[[window.inputs.tolist() for window in sequence] for sequence in step] for step in steps]
     assert batches == EXPECTED["runs"][name]["batches"]
     assert json.loads(json.dumps(prepared.corpus.fingerprints())) == EXPECTED["runs"][name]["fingerprints"]

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from openllm.cli.parser import make_parser
 from openllm.messages import explain
 from openllm.messages.notices import heard_by, kind_of_notice
+from openllm.runs import reply
 from openllm.system import machine
 
 
@@ -34,6 +35,7 @@ def run(arguments: list[str] | None = None) -> int:
     except Exception as error:
         if (message := explain(error)) is None:
             raise
+        reply.write(error=message)
         print(f"Error: {message}", file=sys.stderr)
         return getattr(error, "exit_status", 1)
     return 0

@@ -2,12 +2,14 @@
 
 import json
 import sys
-import time
 from typing import TYPE_CHECKING, Any
 
 from openllm.messages import UserError
-from openllm.runs.folder import ACTIVE, Run
-from openllm.settings.asked import DEMO, Settings, make_settings, read_settings_file
+from openllm.runs import lifecycle, reply
+from openllm.runs.folder import Run
+from openllm.settings import DEMO, Settings, make_settings
+from openllm.settings.resolved import DEFAULT_SEQ_LEN
+from openllm.settings.stored import read_settings_file
 
 if TYPE_CHECKING:
     from openllm.models.interface import LanguageModel
@@ -16,12 +18,13 @@ Options = dict[str, Any]
 
 
 def show(value: Any) -> None:
+    reply.write(result=value)
     print(json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def show_run(run: Run | None) -> None:
     if run:
-        show(run.status() | {"output": str(run.path)})
+        show(lifecycle.status(run) | {"output": str(run.path)})
 
 
 def settings_from(options: Options) -> Settings:
@@ -80,13 +83,15 @@ def resume(options: Options) -> None:
 
 
 def stop(options: Options) -> None:
-    """End a run after its current step, with a checkpoint and a model."""
-    run = Run.existing(options["run"])
-    if run.status()["status"] in ACTIVE:
-        run.stop_path.touch()
-    while run.status()["status"] in ACTIVE:
-        time.sleep(0.2)
+    """End a run, after its current step if it is in progress, with a checkpoint and a model."""
+    lifecycle.stop(run := Run.existing(options["run"]))
     show_run(run)
+
+
+def delete(options: Options) -> None:
+    """Remove a run's folder. What it has on the Hub stays, and will not be resumed unasked."""
+    lifecycle.delete(run := Run.existing(options["run"]))
+    show({"deleted": str(run.path)})
 
 
 def publish(options: Options) -> None:
@@ -121,15 +126,15 @@ def generate(options: Options) -> None:
 
 def inspect(options: Options) -> None:
     """Print a report on some data, or every document in it."""
-    from openllm.data import report
     from openllm.data.corpus import with_row_formats
     from openllm.data.reading.columns import Reading
+    from openllm.data.report import dump, inspection
     from openllm.data.sources import open_source
 
     settings, encoder = with_row_formats(settings_from(options)), None
-    source = open_source(settings.data, Reading(settings))
+    source = open_source(settings.data, Reading(settings, settings.seq_len or DEFAULT_SEQ_LEN))
     if options["dump"]:
-        sys.stdout.writelines(report.dump(source))
+        sys.stdout.writelines(dump(source))
         return
     if "base" in options:
         if settings.is_new:
@@ -139,7 +144,7 @@ def inspect(options: Options) -> None:
 
         make_base_if_named(settings)
         encoder = load_encoder(settings)
-    show(report.report(source, settings, encoder))
+    show(inspection(source, settings, encoder))
 
 
 def merge(options: Options) -> None:
@@ -154,8 +159,8 @@ def doctor(options: Options) -> None:
     """Check this machine with tiny real runs, offline, in about a minute."""
     from openllm.training.doctor import doctor
 
-    show(report := doctor(settings_from(options).device))
-    if not report["ok"]:
+    show(found := doctor(settings_from(options).device))
+    if not found["ok"]:
         raise UserError("Some checks failed. Try another --device or --precision, and put this output in a bug report.")
 
 

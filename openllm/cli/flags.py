@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterable
 from typing import Any, get_args
 
-from openllm.settings.asked import Settings, flag, kind_of, placement_of
+from openllm.settings import Settings, flag
+from openllm.settings.asked import declared
+from openllm.settings.flags import kind_of
 
 
 def json_object(text: str) -> Any:
@@ -32,7 +34,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], required
         options = OPTIONS.get(kind, {"choices": get_args(field.annotation)})
         shown = " ".join(map(str, field.default)) if kind == "list" else field.default
         default = f" (default: {shown})" if shown and name not in required else ""
-        title = placement_of(name).group if len(names) > 20 else "settings"
+        title = declared(name).section if len(names) > 20 else "settings"
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         description = f"{field.description}{default}".replace("%", "%%")

@@ -9,7 +9,9 @@ from typing import Any
 import openllm
 from openllm.cli import commands
 from openllm.cli.flags import add_settings
-from openllm.settings.asked import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS, Settings, flag
+from openllm.settings import flag
+from openllm.settings.asked import names_in_order
+from openllm.settings.flags import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS
 
 LOADING = ("base", "tokenizer", "trust_remote_code")
 RUNNING = ("adapter", "quantize", "device")
@@ -41,7 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
         job.add_argument(
             "--config", type=Path, metavar="FILE", help="Settings from a file, such as a run's config.json; flags win"
         )
-        add_settings(job, Settings.model_fields)
+        add_settings(job, names_in_order())
 
     add_settings(command(commands.demo), ["output"])
 
@@ -67,7 +69,8 @@ def make_parser() -> argparse.ArgumentParser:
         ],
     )
 
-    command(commands.stop).add_argument("run", metavar="RUN", help="The run folder")
+    for ending in map(command, (commands.stop, commands.delete)):
+        ending.add_argument("run", metavar="RUN", help="The run folder")
 
     publish = command(commands.publish)
     publish.add_argument("run", metavar="RUN", help="The run folder")

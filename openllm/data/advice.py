@@ -4,7 +4,8 @@ import re
 
 from openllm.data.windows import Tokenizer
 from openllm.messages import Message, caveat
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
+from openllm.settings.resolved import DEFAULT_SEQ_LEN
 
 MUCH_UNKNOWN = 0.02
 GOOD_PASSES, MANY_PASSES = 3, 5
@@ -47,7 +48,7 @@ def warn_of_passes(passes: float) -> None:
 
 def suggest(tokens: float, settings: Settings) -> dict[str, int]:
     """A run of a few passes over that many tokens. Small data gets smaller steps before it gets fewer."""
-    sequences = GOOD_PASSES * tokens / (settings.seq_len or 512) / (1 - (settings.replay_fraction or 0))
+    sequences = GOOD_PASSES * tokens / (settings.seq_len or DEFAULT_SEQ_LEN) / (1 - (settings.replay_fraction or 0))
     per_step = max(1, min(16 if settings.preset == "plain" else settings.batch_size, int(sequences / FEWEST_STEPS)))
     batch_size = min(4, per_step)
     accumulation = per_step // batch_size

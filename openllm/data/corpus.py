@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from openllm.data.advice import tokenizer_warnings
 from openllm.data.holdout import HoldOut, automatic_share, held_out, key_of, paragraphs_of, scattered
@@ -12,8 +13,9 @@ from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
 from openllm.data.testset import TestSet
 from openllm.data.windows import Encoder, Tokenizer
-from openllm.messages import Message, UserError, caveat, wording
-from openllm.settings.asked import DATA_SETTINGS, Settings
+from openllm.messages import caveat, wording
+from openllm.settings import Batching, DataSettings
+from openllm.settings.flags import DATA_SETTINGS
 from openllm.system.storage import read_json
 
 GIVEN_SET_TOKENS = 100_000
@@ -22,7 +24,10 @@ QUOTE_CHARACTERS = 24
 SEARCHABLE_CHARACTERS = 50 * 10**6
 
 
-def with_row_formats(settings: Settings) -> Settings:
+AnyDataSettings = TypeVar("AnyDataSettings", bound=DataSettings)
+
+
+def with_row_formats(settings: AnyDataSettings) -> AnyDataSettings:
     """The settings with the format file's content in place of its path, so that they stand alone."""
     if not settings.format_file:
         return settings
@@ -31,23 +36,25 @@ def with_row_formats(settings: Settings) -> Settings:
 
 @dataclass(frozen=True)
 class Corpus:
+    settings: DataSettings
+    batching: Batching
     sources: dict[str, list[Source]]  # by data setting; only weighted data has more than one
 
     @classmethod
-    def open(cls, settings: Settings) -> "Corpus":
+    def open(cls, settings: DataSettings, batching: Batching) -> "Corpus":
         given = settings.but(max_documents=None, dedupe=False)
         readings = {
-            "data": Reading(settings),
-            "eval_data": Reading(given),
-            "replay_data": Reading(settings, earlier=True),
-            "retain_data": Reading(given, earlier=True),
+            "data": Reading(settings, batching.seq_len),
+            "eval_data": Reading(given, batching.seq_len),
+            "replay_data": Reading(settings, batching.seq_len, earlier=True),
+            "retain_data": Reading(given, batching.seq_len, earlier=True),
         }
         sources = {}
         for role in DATA_SETTINGS:
             names = getattr(settings, role)
             groups = [[name] for name in names] if role == "data" and settings.data_weights else [names]
             sources[role] = [open_source(group, readings[role]) for group in groups if group]
-        return cls(sources)
+        return cls(settings, batching, sources)
 
     @property
     def trained_on(self) -> list[Source]:
@@ -64,33 +71,21 @@ class Corpus:
             role: [file for source in group for file in source.fingerprints] for role, group in self.sources.items()
         }
 
-    def check_unchanged(self, earlier: dict[str, list[tuple[str, str]]]) -> None:
-        for role, files in self.fingerprints().items():
-            for was, now in itertools.zip_longest(earlier[role], files, fillvalue=("", "")):
-                if was[1] != now[1]:
-                    added = now[0] and now[0] not in dict(earlier[role]) and len(files) > len(earlier[role])
-                    if added:
-                        change = Message("{name} is new", name=now[0])
-                    else:
-                        change = Message("{name} differs or is gone", name=was[0] or now[0])
-                    raise UserError(
-                        "The data has changed since the run began: {change}. Put it back as it was, or start anew.",
-                        change=change,
-                    )
-
-    def share_of(self, source: Source, settings: Settings) -> float:
+    def share_of(self, source: Source) -> float:
         is_replay = any(source is replay for replay in self.sources["replay_data"])
         if self.sources["retain_data" if is_replay else "eval_data"]:
             return 0
-        return settings.eval_fraction or automatic_share(source.characters)
+        return self.settings.eval_fraction or automatic_share(source.characters)
 
-    def test_sets(self, settings: Settings, encoder: Encoder, budget: int) -> dict[str, TestSet]:
+    def test_sets(self, encoder: Encoder, budget: int) -> dict[str, TestSet]:
         """The held-out text under "new" and, if there is any, the earlier text under "earlier"."""
         sets = {}
         for name, given, cut_from in (("new", "eval_data", "data"), ("earlier", "retain_data", "replay_data")):
             if self.sources[given]:
                 [source] = self.sources[given]
-                sets[name] = TestSet.take(source.in_order(), encoder, True, settings.eval_tokens or GIVEN_SET_TOKENS)
+                sets[name] = TestSet.take(
+                    source.in_order(), encoder, True, self.settings.eval_tokens or GIVEN_SET_TOKENS
+                )
                 if not sets[name].complete:
                     count = sets[name].token_count
                     caveat(
@@ -100,30 +95,30 @@ class Corpus:
                     )
             elif sources := self.sources[cut_from]:
                 passages: list[Passage] = []
-                weights = settings.data_weights if len(sources) > 1 else (1,)
+                weights = self.settings.data_weights if len(sources) > 1 else (1,)
                 for source, weight in zip(sources, weights, strict=True):
-                    most = (settings.eval_tokens or budget) * weight / sum(weights)
-                    passages += TestSet.take(
-                        held_out(source, self.share_of(source, settings)), encoder, False, most
-                    ).passages
+                    most = (self.settings.eval_tokens or budget) * weight / sum(weights)
+                    passages += TestSet.take(held_out(source, self.share_of(source)), encoder, False, most).passages
                 sets[name] = TestSet.take(passages, encoder, False, float("inf"))
         return sets
 
-    def batches(self, settings: Settings, encoder: Encoder, sets: dict[str, TestSet], sequences: int) -> Batches:
+    def batches(self, encoder: Encoder, sets: dict[str, TestSet]) -> Batches:
         keys = frozenset(
             key_of(unit)
             for it in sets.values()
             for passage in it.passages
             for unit in (passage, *paragraphs_of(passage))
         )
-        replay = settings.replay_fraction or 0
-        weights = settings.data_weights or (1,)
-        shares = [(1 - replay) * weight / sum(weights) for weight in weights] + [replay] * bool(replay)
+        replay = self.batching.replay_fraction
+        weights = self.settings.data_weights or (1,)
+        shares = [(1 - replay) * weight / sum(weights) for weight in weights]
+        if replay:
+            shares.append(replay)
         streams = [
-            Stream(source, HoldOut(self.share_of(source, settings), keys), replace(encoder), settings.seed)
+            Stream(source, HoldOut(self.share_of(source), keys), replace(encoder), self.settings.seed)
             for source in self.trained_on[: len(shares)]
         ]
-        return Batches(streams, shares, sequences)
+        return Batches(streams, shares, self.batching.sequences)
 
     def sample_text(self, characters: int) -> list[str]:
         """Text from all over the new data, to learn a vocabulary from or to judge one."""
@@ -136,7 +131,7 @@ class Corpus:
                     break
         return texts
 
-    def report(self, settings: Settings, tokenizer: Tokenizer) -> None:
+    def report(self, tokenizer: Tokenizer) -> None:
         """Warn of whatever text the model will not see as it is."""
         for warning in tokenizer_warnings(self.sample_text(JUDGED_CHARACTERS), tokenizer):
             caveat(warning)
@@ -152,10 +147,10 @@ class Corpus:
             if source.capped:
                 caveat(
                     "Only the first {max_documents:,} documents of {label} are used, as asked.",
-                    max_documents=settings.max_documents,
+                    max_documents=self.settings.max_documents,
                     label=source.label,
                 )
-            if settings.dedupe and source.characters is None:
+            if self.settings.dedupe and source.characters is None:
                 caveat("{label} is streamed, so repeats are removed only within each part of it.", label=source.label)
 
     def may_quote_private_text(self, text: str) -> bool:

@@ -12,7 +12,7 @@ from openllm.data.passages import Passage
 from openllm.data.sources import Source, digest_of
 from openllm.data.windows import Encoder
 from openllm.messages import Message
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 
 SAMPLE_CHARACTERS = 20 * 10**6
 STREAM_SAMPLE_CHARACTERS = 4 * 10**6
@@ -41,7 +41,7 @@ def take_sample(source: Source) -> tuple[list[Passage], bool]:
     return passages, True
 
 
-def report(source: Source, settings: Settings, encoder: Encoder | None) -> dict[str, Any]:
+def inspection(source: Source, settings: Settings, encoder: Encoder | None) -> dict[str, Any]:
     passages, whole = take_sample(source)
     if not passages:
         return {"documents": 0, "skipped": dict(+source.skipped)}
@@ -90,4 +90,5 @@ def dump(source: Source) -> Iterator[str]:
             yield f'{{{prompt}"text": "'
         yield json.dumps(passage.text, ensure_ascii=False)[1:-1]
         is_open = True
-    yield '"}\n' * is_open
+    if is_open:
+        yield '"}\n'

@@ -5,12 +5,13 @@ import random
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from openllm.data.holdout import HoldOut
 from openllm.data.passages import Passage
 from openllm.data.sources import Source
-from openllm.data.windows import Encoder, Sequence, count_scored, pack
+from openllm.data.windows import Encoder, Pack, count_scored
 from openllm.messages import UserError
 
 BLOCK_CHARACTERS = 2**19  # stored positions depend on this and on the order below: a change needs a new format version
@@ -24,7 +25,7 @@ class Position(NamedTuple):
 
 
 class Block(NamedTuple):
-    sequences: list[Sequence]
+    packs: list[Pack]
     characters: int
     end: Position
 
@@ -44,28 +45,28 @@ class Stream:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.start, self.taken = Position(*state["start"]), state["taken"]
 
-    def next_sequence(self) -> Sequence:
+    def next_pack(self) -> Pack:
         first_epoch = self.start.epoch
-        while self.taken == len((block := self.block_at(self.start)).sequences):
+        while self.taken == len((block := self.block_at(self.start)).packs):
             self.start, self.taken = block.end, 0
             if self.start.epoch > first_epoch + 1:
                 raise UserError(
                     "All of {label} is held out for evaluation. Give other text to train on.", label=self.source.label
                 )
         self.taken += 1
-        return block.sequences[self.taken - 1]
+        return block.packs[self.taken - 1]
 
     def sequences_per_pass(self, most_blocks: int) -> float | None:
         """Exact if the source has no more blocks than that, else scaled up from them; None for a stream."""
         if self.source.characters is None:
             return None
-        position, sequences, characters = Position(), 0, 0
+        position, packs, characters = Position(), 0, 0
         for _ in range(most_blocks):
             block = self.block_at(position)
-            position, sequences, characters = block.end, sequences + len(block.sequences), characters + block.characters
+            position, packs, characters = block.end, packs + len(block.packs), characters + block.characters
             if position.epoch:
                 break
-        return sequences * self.source.characters / characters
+        return packs * self.source.characters / characters
 
     def block_at(self, start: Position) -> Block:
         if self._block is None or self._block[0] != start:
@@ -85,12 +86,9 @@ class Stream:
                 break
         shuffler = self._shuffler("block", *start)
         shuffler.shuffle(passages)
-        encoder = self.encoder
-        sequences = pack(
-            (window for tokens in encoder.tokens(passages) for window in encoder.windows(tokens)), encoder.length
-        )
-        shuffler.shuffle(sequences)
-        return Block(sequences, characters, end)
+        packs = self.encoder.packs(passages)
+        shuffler.shuffle(packs)
+        return Block(packs, characters, end)
 
     def _read_from(self, start: Position) -> Iterator[tuple[Passage, Position]]:
         """The rest of a pass: each passage, with the position after it."""
@@ -110,7 +108,7 @@ class Stream:
 
 
 class Step(NamedTuple):
-    sequences: list[Sequence]
+    packs: list[Pack]
     tokens: int
     epoch: int  # of the first source
 
@@ -151,6 +149,13 @@ class Batches:
         self._ahead = self._prepare_ahead()
         return step
 
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """The steps that are taken within this will come again."""
+        state = self.state_dict()
+        yield
+        self.load_state_dict(state)
+
     def _prepare_ahead(self) -> Future[tuple[Step, dict[str, Any]]]:
         future: Future[tuple[Step, dict[str, Any]]] = Future()
 
@@ -165,12 +170,12 @@ class Batches:
         return future
 
     def _mix_step(self) -> Step:
-        sequences, before = [], sum(self._tokens)
+        packs, before = [], sum(self._tokens)
         for _ in range(self.sequences_per_step):
             behind = min(range(len(self.streams)), key=lambda at: self._tokens[at] / self.weights[at])
-            sequences.append(self.streams[behind].next_sequence())
-            self._tokens[behind] += count_scored(sequences[-1:])
-        return Step(sequences, sum(self._tokens) - before, self.streams[0].start.epoch)
+            packs.append(self.streams[behind].next_pack())
+            self._tokens[behind] += count_scored(packs[-1:])
+        return Step(packs, sum(self._tokens) - before, self.streams[0].start.epoch)
 
     def _snapshot(self) -> dict[str, Any]:
         return {"streams": [stream.state_dict() for stream in self.streams], "tokens": list(self._tokens)}

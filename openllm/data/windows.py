@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -47,7 +47,20 @@ class Window(NamedTuple):
         return int(np.count_nonzero(self.targets != IGNORED))
 
 
-Sequence = list[Window]
+class Example(NamedTuple):
+    """Windows that stay in one pass, such as the two responses to a prompt."""
+
+    windows: tuple[Window, ...]
+    label: bool | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(window.size for window in self.windows)
+
+
+Pack = list[Example]  # what the settings call a sequence
+Rows = list[list[Window]]  # what a model reads in one pass: each pack's windows
+Sized = TypeVar("Sized", Window, Example)
 
 
 class Tokens(NamedTuple):
@@ -62,6 +75,10 @@ class Encoder:
     chat: bool = False
     decoder_start: int | None = None  # set for a text-to-text model
     shortened_prompts: int = 0
+
+    def packs(self, passages: list[Passage]) -> list[Pack]:
+        windows = (window for tokens in self.tokens(passages) for window in self.windows(tokens))
+        return pack((Example((window,)) for window in windows), self.length)
 
     def tokens(self, passages: list[Passage]) -> list[Tokens]:
         tokenizer = self.tokenizer
@@ -122,20 +139,28 @@ def shared_start(first: list[int], second: list[int]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
-def pack(windows: Iterable[Window], length: int) -> list[Sequence]:
-    """Best fit, longest first: no window is cut, and nearly every sequence comes out full."""
-    sequences: list[Sequence] = []
-    gaps: list[tuple[int, int]] = []  # room left, and in which sequence
-    for window in sorted(windows, key=lambda window: -window.size):
-        at = bisect.bisect_left(gaps, (window.size, 0))
-        room, index = gaps.pop(at) if at < len(gaps) else (length, len(sequences))
-        if index == len(sequences):
-            sequences.append([])
-        sequences[index].append(window)
-        if room > window.size:
-            bisect.insort(gaps, (room - window.size, index))
-    return sequences
+def pack(items: Iterable[Sized], length: int) -> list[list[Sized]]:
+    """Best fit, longest first: nothing is cut, and nearly every pack comes out full."""
+    packs: list[list[Sized]] = []
+    gaps: list[tuple[int, int]] = []  # room left, and in which pack
+    for item in sorted(items, key=lambda item: -item.size):
+        at = bisect.bisect_left(gaps, (item.size, 0))
+        room, index = gaps.pop(at) if at < len(gaps) else (length, len(packs))
+        if index == len(packs):
+            packs.append([])
+        packs[index].append(item)
+        if room > item.size:
+            bisect.insort(gaps, (room - item.size, index))
+    return packs
 
 
-def count_scored(sequences: Iterable[Sequence]) -> int:
-    return sum(window.scored for sequence in sequences for window in sequence)
+def rows_of(packs: Iterable[Pack]) -> Rows:
+    return [[window for example in examples for window in example.windows] for examples in packs]
+
+
+def windows_in(rows: Rows) -> list[Window]:
+    return [window for row in rows for window in row]
+
+
+def count_scored(packs: Iterable[Pack]) -> int:
+    return sum(window.scored for window in windows_in(rows_of(packs)))

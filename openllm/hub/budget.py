@@ -16,9 +16,10 @@ from pydantic import BaseModel
 from openllm.hub.client import HubError, whoami
 from openllm.hub.download import peek
 from openllm.messages import Message, UsageError, UserError, wording
-from openllm.system.storage import read_versioned, write_versioned
+from openllm.system.formats import Format
 
 FILE = "budget.json"
+TALLY = Format()
 STORAGE_VARIABLE = "OPENLLM_HUB_STORAGE_GB"
 FREE_PLAN_BYTES, PAID_PLAN_BYTES = 100e9, 1000e9
 DAILY_SHARE, HEAD_START_SHARE = 0.25, 0.1  # of the storage
@@ -78,7 +79,7 @@ class Budget:
             return
         self.storage = stated_storage() or storage_of(self.owner, whoami())
         try:
-            self.on_hub = Tally(**peek(self.repo_id, branch, FILE) or {})
+            self.on_hub = Tally(**peek(self.repo_id, branch, FILE, TALLY) or {})
         except HubError:
             raise
         except (UserError, ValueError):  # a damaged tally must not stop uploads; the next one replaces it
@@ -87,7 +88,7 @@ class Budget:
 
     def tallies(self) -> list[Tally]:
         try:
-            return [self.on_hub, Tally(**read_versioned(self.path))]
+            return [self.on_hub, Tally(**TALLY.read(self.path))]
         except (FileNotFoundError, UserError, ValueError):
             return [self.on_hub]
 
@@ -125,7 +126,7 @@ class Budget:
         """Call this once the upload is on the Hub."""
         self.on_hub = tally
         if tally.at >= max(known.at for known in self.tallies()):
-            write_versioned(self.path, tally.model_dump())
+            TALLY.write(self.path, tally.model_dump())
 
     def notice(self, size: int) -> str:
         when = Message("only when the run stops or ends")

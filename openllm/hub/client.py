@@ -269,16 +269,18 @@ def commit(
     branch: str = "main",
     kind: str = "model",
     only: bool,
+    last_check: Callable[[], None] = lambda: None,
 ) -> str:
     """Add `files` in one commit, and return its hash. With `only`, whatever else the branch held is removed."""
 
     def attempt() -> str:
         held = HfApi().list_repo_files(repo_id, revision=branch, repo_type=kind) if only else []
-        operations: list[CommitOperationAdd | CommitOperationDelete] = [
-            *(CommitOperationAdd(name, content) for name, content in files.items()),
-            *(CommitOperationDelete(name) for name in held if name not in files and name != ".gitattributes"),
-        ]
+        added = [CommitOperationAdd(name, content) for name, content in files.items()]
+        removed = [CommitOperationDelete(name) for name in held if name not in files and name != ".gitattributes"]
         try:
+            HfApi().preupload_lfs_files(repo_id, added, revision=branch, repo_type=kind, free_memory=False)
+            last_check()
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [*added, *removed]
             return HfApi().create_commit(repo_id, operations, commit_message=title, revision=branch, repo_type=kind).oid
         except ConnectionError as error:
             if XET_REPLY.search(str(error)):

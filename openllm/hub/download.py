@@ -13,7 +13,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from openllm.hub.client import HubError, call
 from openllm.messages import Message, UserError
-from openllm.system.storage import FORMAT_VERSION, check_version
+from openllm.system.formats import Format
 
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
 MODEL_NAME = re.compile(rf"(?P<repo>{REPO_ID})(@(?P<revision>\w[\w./-]*))?", re.ASCII)
@@ -73,7 +73,9 @@ def pin(repo_id: str, revision: str | None, kind: str = "model") -> Snapshot:
     return pinned.setdefault((repo_id, snapshot.sha, kind), snapshot)
 
 
-def peek(repo_id: str, branch: str, name: str, token: str | None = None, patience: float = 1) -> dict[str, Any] | None:
+def peek(
+    repo_id: str, branch: str, name: str, form: Format, token: str | None = None, patience: float = 1
+) -> dict[str, Any] | None:
     """One of our small JSON files as it is now, or None if it is not there.
 
     The library's download takes several calls, and falls back on a stale cached copy without a word.
@@ -99,5 +101,4 @@ def peek(repo_id: str, branch: str, name: str, token: str | None = None, patienc
             branch=branch,
             repo_id=repo_id,
         )
-    check_version(content.pop("format_version", FORMAT_VERSION), f"{name} in {repo_id}")
-    return content
+    return form.upgraded(content, f"{repo_id}/{name}")

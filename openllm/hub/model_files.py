@@ -15,8 +15,10 @@ import openllm
 from openllm.hub.client import HubError
 from openllm.hub.download import MODEL_NAME, Snapshot, pin
 from openllm.messages import Message, UserError, sentences
-from openllm.settings.asked import SIZES, repo_of_size
-from openllm.system.storage import read_json, read_versioned
+from openllm.settings import SIZES
+from openllm.settings.groups import repo_of_size
+from openllm.system.formats import Format
+from openllm.system.storage import digest_of_file, read_json
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "README.md")
 LICENCE_FILES = ("LICEN[CS]E*", "licen[cs]e*", "Licen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "*USE_POLICY*")
@@ -34,7 +36,9 @@ TOKENIZER_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
+WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*model.pt")
 LINEAGE_FILE = "openllm.json"
+LINEAGE = Format()
 Licence = dict[str, str | list[str]]  # as a card's front matter has it
 
 
@@ -70,7 +74,7 @@ class ModelFiles:
 
     def lineage(self) -> dict[str, Any]:
         """What our own exports record of their descent."""
-        return read_versioned(path) if (path := self.first(LINEAGE_FILE)) else {}
+        return LINEAGE.read(path) if (path := self.first(LINEAGE_FILE)) else {}
 
     def licence(self) -> Licence:
         try:
@@ -85,6 +89,17 @@ class ModelFiles:
         link = str(self.licence().get("license_link", "")).removeprefix("./")
         is_text = Path(link).suffix in ("", ".txt", ".md", ".rst", ".pdf") and link != "README.md"
         return self.contents(*LICENCE_FILES, *([glob.escape(link)] if is_text else []))
+
+    def fingerprints(self) -> list[tuple[str, str]]:
+        """Of the files that make a local model what it is. One on the Hub is pinned by its commit."""
+        if self.folder is None or self.name == "demo":
+            return []
+        names = sorted(
+            self.matching(*MODEL_FILES, *TOKENIZER_FILES, *WEIGHT_FILES, "tokenizer/*", "adapter_config.json")
+        )
+        found = [(name, digest_of_file(self.folder / name)) for name in names]
+        base = self.json("adapter_config.json").get("base_model_name_or_path") or ""
+        return found + (locate(base).fingerprints() if os.path.isabs(base) and base != self.name else [])
 
     @property
     def short_name(self) -> str:

@@ -1,7 +1,7 @@
 """A message is its English text, and also the template and values from which the page words it in its own way."""
 
 import string
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 
@@ -81,6 +81,17 @@ def sentences(*parts: object) -> Message:
     return Message(" ".join(f"{{{name}}}" for name in values), **values)
 
 
-def templates_of(texts: Iterable[Any]) -> dict[str, Any]:
-    """By their English text. Stored beside that text, they let a reader word it anew."""
-    return {str(text): text.stored() for text in texts if isinstance(text, Message)}
+def templates_in(value: Any) -> dict[str, Any]:
+    """Of the messages in some JSON, by their English text. Stored beside it, they let a reader word it anew."""
+    if isinstance(value, Message):
+        return {str(value): value.stored()}
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return {text: stored for item in items for text, stored in templates_in(item).items()}
+
+
+def with_templates(value: Any, templates: Mapping[str, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: with_templates(item, templates) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_templates(item, templates) for item in value]
+    return from_json(templates[value]) if isinstance(value, str) and value in templates else value

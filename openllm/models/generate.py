@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def new_tokens(model: LanguageModel, prompt: list[int], sampling: Sampling) -> I
     for _ in range(sampling.max_new_tokens):
         if len(ids) > model.context:  # the positions have run out: go on from the later half
             ids, cache = ids[-model.context // 2 :], {}
-        token = pick(model.next_logits(ids, cache, source)[: model.tokenizer.size], sampling, generator)
+        token = pick(model(partial(model.next_logits, ids, cache, source))[: model.tokenizer.size], sampling, generator)
         if token == model.tokenizer.eos:
             return
         ids.append(token)

@@ -1,20 +1,21 @@
 """What the loop, the evaluation and the export may ask of a model, whatever its kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from openllm.data.windows import IGNORED, Encoder, Sequence
+from openllm.data.windows import IGNORED, Encoder, Rows, windows_in
 from openllm.hub.model_files import Licence
 from openllm.models import companions
-from openllm.models.kernels.loss import fused_loss, fused_token_scores, token_scores
-from openllm.system.device import to_device
+from openllm.models.kernels.loss import CrossEntropy, TokenLoss
+from openllm.models.output import OutputLayer
+from openllm.system.device import autocast, to_device
 from openllm.system.storage import Files, write_files
 from openllm.tokenizers.interface import Tokenizer
 
@@ -39,6 +40,14 @@ class Origin:
     is_stored_quantized: bool = False
 
 
+class Adapter(Protocol):
+    def save(self, folder: Path) -> None:
+        """Write it alone, as `peft` loads it."""
+
+    def merge(self) -> None:
+        """Fold it into the model's weights."""
+
+
 class LanguageModel(nn.Module, ABC):
     def __init__(self, network: Any, tokenizer: Tokenizer, origin: Origin, context: int) -> None:
         super().__init__()
@@ -46,12 +55,13 @@ class LanguageModel(nn.Module, ABC):
         self.decoder_start: int | None = None  # set for a text-to-text model
         self.packs = True  # whether documents share a sequence without seeing each other
         self.may_skip_weights = False  # in a pass, as a mixture of experts does
-        self.in_place = False
+        self.adapter: Adapter | None = None
+        self.precision = torch.float32  # of training; evaluation is in fp32
         self.longest_evaluated = min(context, LONGEST_EVALUATED)
 
     @abstractmethod
-    def states(self, sequences: list[Sequence]) -> Tensor:
-        """A row for each input token, in order: what the output layer reads if `fuses()`, else its logits."""
+    def hidden(self, rows: Rows) -> Tensor:
+        """What the output layer reads, for each input token in order: (tokens, width)."""
 
     @abstractmethod
     def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
@@ -85,13 +95,20 @@ class LanguageModel(nn.Module, ABC):
         companions.amend_generation_config(folder, [self.tokenizer.eos], self.origin.is_ours)
         self.tokenizer.save(folder, self.context)
 
-    def fuses(self) -> bool:
-        return isinstance(self.head(), nn.Linear) and self.head().weight.is_floating_point()
+    def output(self) -> OutputLayer:
+        return OutputLayer(self.head())
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding().weight.device
+
+    def autocast(self) -> torch.autocast:
+        return autocast(self.device, self.precision)
 
     def scoring_bytes(self, length: int) -> int:
         """About how much memory it takes to score one window: a layer's activations, and any whole logits."""
         vocabulary, width = self.embedding().weight.shape
-        return 4 * length * (ACTIVATIONS_PER_LAYER * width + (0 if self.fuses() else 3 * vocabulary))
+        return 4 * length * (ACTIVATIONS_PER_LAYER * width + (0 if self.output().fuses else 3 * vocabulary))
 
     def place(self, device: torch.device) -> Self:
         is_quantized = getattr(self.network, "is_quantized", False)  # and so was loaded straight onto the device
@@ -101,11 +118,10 @@ class LanguageModel(nn.Module, ABC):
         for layer in self.layers():
             layer.compile(dynamic=True)
 
-    def accumulate_in_place(self) -> None:
-        """Add the output layer's and the embedding's gradients straight into `.grad`. Not for use under DDP."""
-        self.in_place = True
-        if self.fuses() and self.embedding().weight is self.head().weight:
-            self.embedding().sparse = True  # the rows looked up are added to the dense gradient that the loss made
+    def use_sparse_embedding(self) -> None:
+        """Add only the rows that were looked up to a tied output layer's gradient. For one process on a CPU."""
+        if self.decoder_start is None and self.output().fuses and self.embedding().weight is self.head().weight:
+            self.embedding().sparse = True
 
     def encoder(self, length: int, chat: bool = False) -> Encoder:
         return Encoder(self.tokenizer, length, chat, self.decoder_start)
@@ -113,18 +129,24 @@ class LanguageModel(nn.Module, ABC):
     def test_encoder(self, chat: bool = False) -> Encoder:
         return self.encoder(self.longest_evaluated, chat)
 
-    def forward(self, sequences: list[Sequence], scale: float | None = None, accuracy: bool = False) -> Tensor:
-        """`scale` times the summed loss; with no scale, each scored token's loss and whether it ranked first."""
-        states = self.states(sequences)
-        all_targets = np.concatenate([window.targets for sequence in sequences for window in sequence])
-        scored = np.flatnonzero(all_targets != IGNORED)
-        if len(scored) < len(all_targets):
-            states = states.index_select(0, to_device(scored, states.device))
-        targets = to_device(all_targets[scored], states.device)
-        if scale is None and self.fuses():
-            return fused_token_scores(states, self.head(), targets, accuracy)
-        if scale is None:
-            return token_scores(states, targets, accuracy)
-        if self.fuses():
-            return fused_loss(states, self.head(), targets, scale, self.in_place)
-        return functional.cross_entropy(states.float(), targets, reduction="sum") * scale
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        """Whatever uses the weights runs as `model(work)`, so that DDP and FSDP see it begin and end."""
+        return work()
+
+    def states(self, rows: Rows) -> Tensor:
+        """The hidden states of the scored tokens."""
+        hidden = self.hidden(rows)
+        scored = np.flatnonzero(np.concatenate([window.targets for window in windows_in(rows)]) != IGNORED)
+        return hidden if len(scored) == len(hidden) else hidden.index_select(0, to_device(scored, hidden.device))
+
+    def targets(self, rows: Rows) -> Tensor:
+        targets = np.concatenate([window.targets for window in windows_in(rows)])
+        return to_device(targets[targets != IGNORED], self.device)
+
+    def log_probs(self, rows: Rows) -> Tensor:
+        """Of the scored tokens, and differentiable."""
+        return -self.output().token_losses(self.states(rows), CrossEntropy(self.targets(rows)))
+
+    def loss(self, rows: Rows, weights: Tensor | float, loss: TokenLoss | None = None) -> Tensor:
+        """The sum of the scored tokens' losses, each times its weight. The loss is cross-entropy unless given."""
+        return self.output().weighted_sum(self.states(rows), loss or CrossEntropy(self.targets(rows)), weights)

@@ -17,7 +17,8 @@ from openllm.models.native import layouts
 from openllm.models.native.gpt import SHAPES, GPTConfig, GPTModel
 from openllm.models.native.model import NativeModel
 from openllm.runs import hosting
-from openllm.settings.asked import Settings
+from openllm.settings import DataSettings, ModelSettings, Settings
+from openllm.settings.resolved import DEFAULT_SEQ_LEN
 from openllm.system import machine
 from openllm.system.device import check_room_to_train
 from openllm.tokenizers.auto import AutoTokenizer
@@ -28,7 +29,7 @@ CPU = torch.device("cpu")
 OPENLLM_LICENCE: Licence = {"license": "gpl-3.0"}
 
 
-def new_model(settings: Settings, tokenizer: PieceTokenizer) -> NativeModel:
+def new_model(settings: ModelSettings, tokenizer: PieceTokenizer) -> NativeModel:
     given = {
         "n_embd": settings.width,
         "n_layer": settings.depth,
@@ -51,7 +52,7 @@ def new_model(settings: Settings, tokenizer: PieceTokenizer) -> NativeModel:
     return NativeModel(network, tokenizer, Origin("scratch", f"openllm-{size}"))
 
 
-def load_base(settings: Settings, device: torch.device = CPU, hub_only: bool = False) -> LanguageModel:
+def load_base(settings: ModelSettings, device: torch.device = CPU, hub_only: bool = False) -> LanguageModel:
     """The base with its trained weights. It stays on the CPU unless it is quantized."""
     if settings.is_new:
         raise UserError("scratch is only a start for `train`. Name a trained model here.")
@@ -73,7 +74,7 @@ def load_base(settings: Settings, device: torch.device = CPU, hub_only: bool = F
     return model
 
 
-def load_openllm(found: ModelFiles, config: dict[str, Any], settings: Settings) -> NativeModel:
+def load_openllm(found: ModelFiles, config: dict[str, Any], settings: ModelSettings) -> NativeModel:
     weights = found.first(*layouts.OPENLLM_WEIGHTS)
     if weights is None:
         raise UserError(
@@ -97,7 +98,7 @@ def load_openllm(found: ModelFiles, config: dict[str, Any], settings: Settings) 
     return NativeModel(network, tokenizer, origin)
 
 
-def load_tokenizer(found: ModelFiles, settings: Settings) -> Tokenizer:
+def load_tokenizer(found: ModelFiles, settings: ModelSettings) -> Tokenizer:
     if "adapter_config.json" not in found.files and layouts.is_openllm(found.files, found.json("config.json")):
         holder = locate(settings.tokenizer) if settings.tokenizer else found
         if (path := holder.first(*layouts.OPENLLM_TOKENIZERS)) is None:
@@ -114,17 +115,21 @@ def load_encoder(settings: Settings) -> Encoder:
     tokenizer = load_tokenizer(found, settings)
     check_chat_template(tokenizer, settings)
     text_to_text = found.json("config.json").get("is_encoder_decoder")
-    return Encoder(tokenizer, settings.seq_len or 512, settings.chat_template, tokenizer.bos if text_to_text else None)
+    return Encoder(
+        tokenizer, settings.seq_len or DEFAULT_SEQ_LEN, settings.chat_template, tokenizer.bos if text_to_text else None
+    )
 
 
-def check_chat_template(tokenizer: Tokenizer, settings: Settings) -> None:
+def check_chat_template(tokenizer: Tokenizer, settings: DataSettings) -> None:
     if settings.chat_template and not tokenizer.has_chat_template:
         raise UserError(
             "The tokenizer has no chat template. Name one that has with --tokenizer, or drop --chat-template."
         )
 
 
-def load_other(found: ModelFiles, config: dict[str, Any], settings: Settings, device: torch.device) -> LanguageModel:
+def load_other(
+    found: ModelFiles, config: dict[str, Any], settings: ModelSettings, device: torch.device
+) -> LanguageModel:
     code = ["*.py"] if "auto_map" in config and settings.trust_remote_code else []
     ours, tokenizer = found.lineage(), load_tokenizer(found, settings)
     origin = Origin(
@@ -158,7 +163,7 @@ def load_other(found: ModelFiles, config: dict[str, Any], settings: Settings, de
 
 
 def load_pretrained(
-    folder: Path, tokenizer: Tokenizer, origin: Origin, settings: Settings, device: torch.device
+    folder: Path, tokenizer: Tokenizer, origin: Origin, settings: ModelSettings, device: torch.device
 ) -> LanguageModel:
     from openllm.models import pretrained
 
@@ -173,7 +178,7 @@ def load_pretrained(
     return pretrained.PretrainedModel(network, tokenizer, origin)
 
 
-def load_adapted(adapter: ModelFiles, settings: Settings, device: torch.device) -> LanguageModel:
+def load_adapted(adapter: ModelFiles, settings: ModelSettings, device: torch.device) -> LanguageModel:
     """An adapter named as a base stands for its own base with the adapter folded in."""
     from openllm.models.methods import adapters
 
@@ -193,7 +198,7 @@ def load_adapted(adapter: ModelFiles, settings: Settings, device: torch.device) 
     # Behind a hosted page, a repo must not be able to point at the server's folders.
     hub_only = hosting.HOSTED in os.environ and adapter.snapshot is not None
     model = load_base(settings.but(base=base, tokenizer=settings.tokenizer or own_tokenizer), device, hub_only)
-    adapters.attach(model, adapter).merge_and_unload()
+    adapters.attach(model, adapter).merge()
     steps = adapter.lineage().get("steps", model.origin.steps)
     model.origin = replace(model.origin, name=adapter.name, steps=steps, takes_adapters=False)
     return model

@@ -1,6 +1,7 @@
 """Any causal or text-to-text model that `transformers` loads."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from openllm.data.windows import Sequence, Window
+from openllm.data.windows import Rows, Window, windows_in
 from openllm.messages import UserError, first_line, tell
 from openllm.models import companions
 from openllm.models.interface import LanguageModel, Origin
-from openllm.settings.asked import Settings
+from openllm.models.output import OutputLayer, Squash
+from openllm.settings import ModelSettings
 from openllm.system.device import choose_dtype, to_device
 from openllm.tokenizers.interface import Tokenizer
 
@@ -35,7 +37,9 @@ class PretrainedModel(LanguageModel):
         if network.config.is_encoder_decoder:
             starts = (getattr(it, "decoder_start_token_id", None) for it in (config, network.generation_config))
             self.decoder_start = next((start for start in starts if start is not None), config.pad_token_id)
-        self.plain_head, self.may_skip_weights = False, True
+        self.may_skip_weights = True
+        self.stops_before_head = False
+        self.squash: Squash | None = None
         self._probe()
 
     @torch.no_grad()
@@ -47,11 +51,9 @@ class PretrainedModel(LanguageModel):
             Window(np.array(ids), np.array(ids), source) for ids in ([5, 6, 7], [5, 8, 9], [8, 7, 6])
         )
         self.packs = False
-        # If logits forced into the output layer come out unchanged, nothing such as a soft cap follows it.
         if self.head() is not None:
-            with self.head().register_forward_hook(lambda _, __, logits: torch.full_like(logits, 96.0)):
-                self.plain_head = bool((self.states([[first]]) == 96.0).all())
-        alone, altered = self.states([[first]]), self.states([[other]])
+            self._probe_head([[first]])
+        alone, altered = self.hidden([[first]]), self.hidden([[other]])
         if (
             not torch.allclose(alone[0], altered[0], rtol=1e-2, atol=1e-4 * alone.abs().max().item())
             and not self._noisy()
@@ -62,35 +64,48 @@ class PretrainedModel(LanguageModel):
         if source is None:
             self.packs = True
             try:
-                after_first, after_other = (self.states([[neighbour, second]])[3:] for neighbour in (first, other))
+                after_first, after_other = (self.hidden([[neighbour, second]])[3:] for neighbour in (first, other))
                 self.packs = torch.equal(after_first, after_other)
             except (TypeError, ValueError, RuntimeError):  # it takes no positions
                 self.packs = False
         if source is None and not self.packs:
             tell("This architecture cannot keep packed documents apart, so each gets a row of its own.")
 
+    def _probe_head(self, rows: Rows) -> None:
+        """Logits forced into the output layer show what follows it. A scale or a soft cap we can apply ourselves."""
+
+        def outcome(forced: float) -> Tensor:
+            with self.head().register_forward_hook(lambda _, __, logits: torch.full_like(logits.float(), forced)):
+                return self.hidden(rows).float()
+
+        tiny, huge = 2.0**-12, 2.0**40
+        scale, largest = outcome(tiny).max().item() / tiny, outcome(huge).max().item()
+        squash = Squash(scale, largest if largest < scale * huge / 2 else math.inf)
+        if all(torch.allclose(found := outcome(it), squash(torch.full_like(found, it)), 1e-4) for it in (-3.0, 24.0)):
+            self.stops_before_head, self.squash = True, None if squash == Squash(1) else squash
+
     def _noisy(self) -> bool:
         # 8-bit layers pick their outlier columns from all tokens at once, so that each nudges the others.
         return bool(getattr(self.network, "is_loaded_in_8bit", False))
 
-    def fuses(self) -> bool:
-        return self.plain_head and super().fuses()
+    def output(self) -> OutputLayer:
+        return OutputLayer(self.head() if self.stops_before_head else None, self.squash)
 
     def scoring_bytes(self, length: int) -> int:
         config = self.network.config.get_text_config()
         squares = 2 * getattr(config, "num_attention_heads", 1) if config._attn_implementation == "eager" else 1
         return super().scoring_bytes(length) + 4 * squares * length**2  # the mask, or each head's scores
 
-    def states(self, sequences: list[Sequence]) -> Tensor:
+    def hidden(self, rows: Rows) -> Tensor:
         if self.packs:
-            return torch.cat(self._run(sequences))
-        windows = [window for sequence in sequences for window in sequence]
+            return torch.cat(self._run(rows))
+        windows = windows_in(rows)
         results: dict[int, Tensor] = {}
         for group in of_like_size(windows):
             results |= dict(zip(group, self._run([[windows[at]] for at in group]), strict=True))
         return torch.cat([results[at] for at in range(len(windows))])
 
-    def _run(self, rows: list[Sequence]) -> list[Tensor]:
+    def _run(self, rows: Rows) -> list[Tensor]:
         """Rows are padded on the right, where causal attention never looks."""
         ids = [np.concatenate([window.inputs for window in row]) for row in rows]
         # With a cache or a 2D mask, transformers ignores restarted positions and documents see each other.
@@ -112,7 +127,7 @@ class PretrainedModel(LanguageModel):
         padded = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
         for target, row in zip(padded, rows, strict=True):
             target[: len(row)] = row
-        return to_device(padded, self.embedding().weight.device)
+        return to_device(padded, self.device)
 
     @contextmanager
     def _before_head(self) -> Iterator[list[Tensor]]:
@@ -120,7 +135,7 @@ class PretrainedModel(LanguageModel):
         caught: list[Tensor] = []
 
         def catch(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor | None:
-            if not self.fuses():
+            if not self.stops_before_head:
                 return None
             caught.append(arguments[0])
             return arguments[0][:, :1]
@@ -151,10 +166,6 @@ class PretrainedModel(LanguageModel):
                 yield from child if isinstance(child, nn.ModuleList) else stacks(child)
 
         return list(stacks(self.network))
-
-    def accumulate_in_place(self) -> None:
-        if self.decoder_start is None:
-            super().accumulate_in_place()
 
     def recompute_activations(self) -> None:
         if not self.network.supports_gradient_checkpointing:
@@ -213,7 +224,7 @@ def set_dropout(config: Any, dropout: float) -> None:
             setattr(config, name, 0.0 if name.endswith("layerdrop") else dropout)
 
 
-def scale_rope(config: Any, settings: Settings, name: str) -> None:
+def scale_rope(config: Any, settings: ModelSettings, name: str) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "default":
         raise UserError("{name} has no plain rotary positions to scale. Drop --rope-scaling.", name=name)
@@ -223,7 +234,7 @@ def scale_rope(config: Any, settings: Settings, name: str) -> None:
     config.max_position_embeddings = int(config.max_position_embeddings * settings.rope_factor)
 
 
-def weight_options(settings: Settings, device: torch.device) -> dict[str, Any]:
+def weight_options(settings: ModelSettings, device: torch.device) -> dict[str, Any]:
     """A checkpoint's own dtype is never taken: bf16 without the hardware for it is seventy times slower."""
     compute = choose_dtype(settings.precision, device)
     frozen_on_gpu = device.type == "cuda" and settings.method == "lora" and not settings.lora_embeddings
@@ -237,7 +248,7 @@ def weight_options(settings: Settings, device: torch.device) -> dict[str, Any]:
     return options | {"quantization_config": config, "device_map": {"": device}}
 
 
-def load_network(folder: Path, name: str, settings: Settings, device: torch.device) -> Any:
+def load_network(folder: Path, name: str, settings: ModelSettings, device: torch.device) -> Any:
     trust, options = settings.trust_remote_code, weight_options(settings, device)
     transformers.logging.disable_progress_bar()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)

@@ -11,7 +11,8 @@ from openllm.hub.download import DATASET_NAME, MODEL_NAME
 from openllm.results.result import Result
 from openllm.results.scores import perplexity
 from openllm.results.verdict import Change
-from openllm.settings.asked import DATA_SETTINGS, MODEL_SETTINGS, Settings
+from openllm.settings import Settings
+from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS
 
 PLOT = "loss.png"
 CURVE_LABELS = {"loss": "training", "eval_loss": "held-out", "retain_loss": "earlier text"}

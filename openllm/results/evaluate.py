@@ -4,49 +4,56 @@ import json
 import math
 import unicodedata
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from openllm.data.passages import Passage
 from openllm.data.reading.columns import Reading
 from openllm.data.sources import open_source
 from openllm.data.testset import TestSet, in_portions
-from openllm.data.windows import Sequence, Window, pack
+from openllm.data.windows import Rows
 from openllm.messages import UserError, wording
 from openllm.models.generate import Sampling, continuation
 from openllm.models.interface import LanguageModel
+from openllm.models.kernels.loss import CrossEntropy, TokenLoss
+from openllm.models.passes import Passes
 from openllm.results.scores import Score, perplexity
-from openllm.settings.asked import Settings
-from openllm.system import cluster
+from openllm.settings import Settings
+from openllm.settings.resolved import DEFAULT_SEQ_LEN
 
 
-@torch.no_grad()
-def score(model: LanguageModel, test_set: TestSet, length: int, pass_size: int, accuracy: bool = False) -> Score:
-    """A pass holds no more tokens than `pass_size` sequences of `length` do, or else one longer window alone."""
-    model.eval()
-    windows = test_set.windows
-    long: list[Sequence] = [[window] for window in windows if window.size > length]
-    packed = pack((window for window in windows if window.size <= length), length)
-    place = {id(window): at for at, window in enumerate(windows)}
-    mine: dict[int, np.ndarray] = {}
-    for share in cluster.my_share(long, 1) + cluster.my_share(packed, pass_size):
-        share = share or [[min(windows, key=lambda it: it.size)]]  # a sharded model needs every process in every pass
-        members: list[Window] = [window for sequence in share for window in sequence]
-        rows = model(share, accuracy=accuracy).cpu().double().split([window.scored for window in members])
-        mine |= {place[id(window)]: row.numpy() for window, row in zip(members, rows, strict=True)}
-    everyone = {at: row for part in cluster.from_all(mine) for at, row in part.items()}
-    losses, ranked_first = np.concatenate([everyone[at] for at in range(len(windows))]).T
+class Misses(TokenLoss):
+    """Each token's cross-entropy, and beside it 1 if another token ranks first."""
+
+    def __init__(self, targets: Tensor) -> None:
+        self.targets = targets
+
+    def of(self, logits: Tensor, tokens: slice) -> Tensor:
+        losses = CrossEntropy(self.targets).of(logits, tokens)
+        return torch.stack([losses, logits.argmax(1) != self.targets[tokens]], 1)
+
+
+def losses_and_misses(model: LanguageModel, rows: Rows) -> Tensor:
+    return model.output().token_losses(model.states(rows), Misses(model.targets(rows)))
+
+
+def by_passage(test_set: TestSet, values: np.ndarray) -> Score:
     counts = [len(tokens.scored) for tokens in test_set.tokens]
     return Score(
-        nats=np.bincount(np.repeat(np.arange(len(counts)), counts), losses, len(counts)).tolist(),
-        tokens=counts,
+        sums=np.bincount(np.repeat(np.arange(len(counts)), counts), values, len(counts)).tolist(),
+        counts=counts,
         bytes=[len(passage.text.encode()) for passage in test_set.passages],
         unknown_bytes=test_set.unknown_bytes,
-        ranked_first=int(ranked_first.sum()),
     )
+
+
+def loss_on(model: LanguageModel, test_set: TestSet, passes: Passes) -> Score:
+    return by_passage(test_set, -np.concatenate(passes.measure(model, test_set.windows, model.log_probs)))
 
 
 def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None, max_new_tokens: int) -> dict[str, Any]:
@@ -62,16 +69,19 @@ def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None,
         raise UserError(
             "{predictions} is part of the data, and would be replaced. Choose another file.", predictions=predictions
         )
-    encoder = model.test_encoder(settings.chat_template)
+    encoder, passes = model.test_encoder(settings.chat_template), Passes(DEFAULT_SEQ_LEN, settings.batch_size)
     totals: Counter[str] = Counter()
     sums: dict[str, float] = {"nats": 0, "lossless_bits": 0}
     complete = True
     for portion in in_portions(source.in_order(), encoder):
         if settings.eval_tokens and totals["tokens"] + portion.token_count > settings.eval_tokens:
             portion, complete = portion.encoded_by(encoder, max(1, settings.eval_tokens - totals["tokens"])), False
-        found = score(model, portion, 512, settings.batch_size, accuracy=settings.has_pairs)
-        sums = {name: value + sum(getattr(found, name)) for name, value in sums.items()}
-        totals.update(tokens=sum(found.tokens), bytes=sum(found.bytes), first=found.ranked_first)
+        measured = passes.measure(model, portion.windows, partial(losses_and_misses, model))
+        losses, misses = np.concatenate(measured).T
+        found = by_passage(portion, losses)
+        sums["nats"] += sum(found.sums)
+        sums["lossless_bits"] += sum(found.per_byte().sums)
+        totals.update(tokens=len(losses), bytes=sum(found.bytes), first=int(len(misses) - misses.sum()))
         totals.update(documents=sum(passage.before is None for passage in portion.passages))
         if not complete:
             break

@@ -3,32 +3,22 @@
 import importlib.util
 import tempfile
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 
-from openllm.hub.model_files import LINEAGE_FILE, locate
+from openllm.hub.model_files import LINEAGE, LINEAGE_FILE, locate
 from openllm.messages import Message, UserError, first_line
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
-from openllm.models.methods.choice import trained_weights
-from openllm.settings.asked import Settings
+from openllm.settings import ModelSettings
 from openllm.system.device import check_room_to_train
-from openllm.system.storage import atomic_folder, write_files, write_versioned
+from openllm.system.storage import atomic_folder, write_files
 
 LARGEST_REHEARSED = 2 * 10**8  # weights
 
 
-def stays_adapter(model: LanguageModel, settings: Settings) -> bool:
+def stays_adapter(model: LanguageModel, settings: ModelSettings) -> bool:
     return settings.method == "lora" and not settings.merge and model.origin.takes_adapters
-
-
-@torch.no_grad()
-def load_trained(model: LanguageModel, path: Path) -> None:
-    with safetensors.safe_open(path, "pt") as stored:
-        for name, weight in trained_weights(model).items():
-            weight.copy_(stored.get_tensor(name))
 
 
 def check_storable(model: LanguageModel, stays_adapter: bool) -> None:
@@ -40,7 +30,7 @@ def check_storable(model: LanguageModel, stays_adapter: bool) -> None:
         )
 
 
-def rehearse(model: LanguageModel, settings: Settings) -> None:
+def rehearse(model: LanguageModel, settings: ModelSettings) -> None:
     """Export the base, so that whatever would fail after the last step fails before the first."""
     is_adapter = stays_adapter(model, settings)
     check_storable(model, is_adapter)
@@ -71,19 +61,17 @@ def needs_reloading(model: LanguageModel) -> bool:
     return any(weight.dtype != torch.float32 for weight in model.parameters())
 
 
-def write_model(folder: Path, model: LanguageModel, adapter: Any, steps: int) -> None:
-    """With `adapter`, that alone; else the whole model."""
+def write_model(folder: Path, model: LanguageModel, steps: int) -> None:
+    """An adapter alone, if the model has one."""
     write_files(folder, model.origin.licence_files)
-    if adapter:
-        from openllm.models.methods import adapters
-
-        adapters.save(model, adapter, folder)
+    if model.adapter:
+        model.adapter.save(folder)
     else:
         model.save(folder, steps)
-    write_versioned(folder / LINEAGE_FILE, {"family": model.origin.family, "steps": steps})
+    LINEAGE.write(folder / LINEAGE_FILE, {"family": model.origin.family, "steps": steps})
 
 
-def merge(settings: Settings, adapter_names: list[str], output: Path) -> None:
+def merge(settings: ModelSettings, adapter_names: list[str], output: Path) -> None:
     """Fold adapters into the base, in order."""
     from huggingface_hub import metadata_save
 
@@ -97,9 +85,9 @@ def merge(settings: Settings, adapter_names: list[str], output: Path) -> None:
     check_storable(model, stays_adapter=False)
     steps = model.origin.steps
     for adapter in map(locate, adapter_names):
-        adapters.attach(model, adapter).merge_and_unload()
+        adapters.attach(model, adapter).merge()
         steps += max(0, adapter.lineage().get("steps", 0) - model.origin.steps)
     with atomic_folder(output.resolve()) as draft:
-        write_model(draft, model, None, steps)
+        write_model(draft, model, steps)
         if model.origin.licence:
             metadata_save(draft / "README.md", model.origin.licence)

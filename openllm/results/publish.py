@@ -1,48 +1,77 @@
 """Putting a run's exported model on the Hub."""
 
 from openllm.hub import repos
-from openllm.hub.client import commit, files_under, url_of
+from openllm.hub.client import files_under, url_of
 from openllm.messages import Message, UserError, warn
 from openllm.results.card import write_card
 from openllm.results.result import Result
-from openllm.runs import branch, destination
+from openllm.runs import branch, checkpoint, destination, lifecycle
 from openllm.runs.folder import Run
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 
 
 def upload_model(run: Run, result: Result, settings: Settings) -> str:
     """The model and its card in one commit, so that the repo never holds half of one. Returns its address."""
     assert settings.push_to
     write_card(run.model, result, settings)
-    commit(settings.push_to, files_under(run.model), f"Publish the weights of step {result.step}", only=True)
+    title = f"Publish the weights of step {result.step}"
+    branch.commit_as(run.record().run_id, settings.push_to, files_under(run.model), title, only=True)
     return url_of(settings.push_to)
 
 
 def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> None:
-    """Upload a run that has ended."""
+    """Upload a run that has ended. It moves to that repo, with its checkpoint."""
+    lifecycle.check(run, "publish", lifecycle.status(run))
     with run.locked():
         settings, record, result = run.settings(), run.record(), Result.of(run)
-        if result is None:
+        assert result
+        if name := result.damaged_file(run):
             raise UserError(
-                "The run in {path} has no model yet. Resume it, and let it finish or stop it.", path=run.path
+                "The model's {name} is missing or damaged, so nothing is uploaded. Resume the run, which writes the "
+                "model again from a checkpoint.",
+                name=name,
             )
-        name = destination.automatic_name(result.family, result.base_steps, settings)
-        repo_id = destination.choose(push_to or settings.push_to or "auto", name, record.run_id, overwrite)
+        is_complete, earlier_repo = result.has_every_step(run), settings.push_to if record.resolved else None
+        wanted = push_to or earlier_repo or "auto"
+        # A name that the run chose for itself counts steps, and must count those that the model has.
+        if not push_to and record.repo_name != "given" and not (is_complete and record.repo_name == "automatic"):
+            wanted = "auto"
+        steps = result.base_steps + (settings.steps if is_complete else result.step)
+        automatic_name = destination.automatic_name(result.family, steps, settings)
+        repo_id = destination.choose(wanted, automatic_name, record.run_id, overwrite)
         repos.create(repo_id, public or settings.public)
-        earlier_repo, settings = settings.push_to, settings.but(push_to=repo_id)
-        message = Message(
-            "The model of step {step:,} is on the Hub: {run}", step=result.step, run=upload_model(run, result, settings)
-        )
-        record.state = "completed" if result.is_final else "stopped"
-        run.save(settings, record)
-        run.update_status(status=record.state.capitalize(), message=message, repo_id=repo_id, published=True)
-        if earlier_repo and earlier_repo != repo_id:
-            branch.mark(earlier_repo, record.run_id, "completed")  # so that nothing resumes it there
-        try:
-            branch.write_marker(repo_id, settings, record, claim=earlier_repo != repo_id)
-            for checkpoint in sorted(run.checkpoints.glob("step-*"))[-1:]:
-                branch.upload_checkpoint(repo_id, run, checkpoint)
-        except UserError as error:
-            warn("The model is published, but not its checkpoint. {error}", error=error)
+        check_not_behind(run, repo_id, overwrite)
+        if wanted != earlier_repo:
+            record.repo_name = "given" if wanted != "auto" else "automatic" if is_complete else "automatic for a stop"
+            settings = settings.but(push_to=wanted).deriving(push_to=repo_id)
+        if repo_id != earlier_repo or overwrite:
+            branch.claim(repo_id, settings, record.model_copy(update={"state": "stopped"}))
+        url = upload_model(run, result, settings)
+        record.state = "completed" if is_complete else "stopped"
+        lifecycle.move(run, settings, record, earlier_repo)
+        upload_last_checkpoint(run, repo_id)
+        message = Message("The model of step {step:,} is on the Hub: {url}", step=result.step, url=url)
+        figures = result.figures() | {"repo_id": repo_id, "published": True}
+        lifecycle.end(run, record.state, record.state.capitalize(), message, **figures)
         if public:
             repos.make_public(repo_id)
+
+
+def check_not_behind(run: Run, repo_id: str, overwrite: bool) -> None:
+    if not overwrite and 0 < checkpoint.last_step(run) < (step := branch.uploaded_step(repo_id)):
+        raise UserError(
+            "This run has gone on elsewhere, to step {step:,} in {repo_id}. Resume it here, or pass --overwrite.",
+            step=step,
+            repo_id=repo_id,
+        )
+
+
+def upload_last_checkpoint(run: Run, repo_id: str) -> None:
+    """Unless it is damaged, for then the Hub's copy may be the only good one."""
+    for folder in checkpoint.folders(run)[-1:]:
+        try:
+            if name := checkpoint.damaged_file(folder):
+                raise UserError("Its {name} is missing or damaged.", name=name)
+            branch.upload_checkpoint(repo_id, run, folder)
+        except UserError as error:
+            warn("The model is published, but not its checkpoint. {error}", error=error)

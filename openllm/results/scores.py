@@ -1,6 +1,7 @@
 """Losses kept passage by passage, so that a change can be told from noise."""
 
 import math
+from collections.abc import Callable, Iterable
 
 from pydantic import BaseModel
 
@@ -10,32 +11,38 @@ def perplexity(loss: float) -> float:
 
 
 class Score(BaseModel):
-    """Each list has an entry for each passage."""
+    """A mean, kept as a sum and a count for each passage. For a loss they are nats and tokens."""
 
-    nats: list[float]
-    tokens: list[int]
-    bytes: list[int]
-    unknown_bytes: list[int]
-    ranked_first: int = 0
+    sums: list[float]
+    counts: list[int]
+    bytes: list[int] = []
+    unknown_bytes: list[int] = []
+
+    @classmethod
+    def of_each(cls, values: Iterable[float]) -> "Score":
+        sums = list(map(float, values))
+        return cls(sums=sums, counts=[1] * len(sums))
 
     @property
-    def loss(self) -> float:
-        return sum(self.nats) / sum(self.tokens)
+    def mean(self) -> float:
+        return sum(self.sums) / sum(self.counts)
 
-    @property
-    def lossless_bits(self) -> list[float]:
-        """With 8 bits charged for each byte behind an <unk>, which is otherwise a cheap way to predict anything."""
-        return [nats / math.log(2) + 8 * lost for nats, lost in zip(self.nats, self.unknown_bytes, strict=True)]
+    def per_byte(self) -> "Score":
+        """In bits, with 8 for each byte behind an <unk>, which is otherwise a cheap way to predict anything."""
+        bits = [nats / math.log(2) + 8 * lost for nats, lost in zip(self.sums, self.unknown_bytes, strict=True)]
+        return Score(sums=bits, counts=self.bytes)
+
+
+Scores = dict[str, Score]  # by their names in status.json and metrics.jsonl
 
 
 class Evaluation(BaseModel):
     step: int
-    new: Score
-    earlier: Score | None = None
+    scores: Scores
 
     @property
     def is_finite(self) -> bool:
-        return all(math.isfinite(score.loss) for score in (self.new, self.earlier) if score)
+        return all(math.isfinite(score.mean) for score in self.scores.values())
 
 
 class Scorecard(BaseModel):
@@ -46,11 +53,11 @@ class Scorecard(BaseModel):
     since_best: int = 0
     base_samples: list[str] = []
 
-    def add(self, evaluation: Evaluation) -> None:
+    def add(self, evaluation: Evaluation, cost: Callable[[Evaluation], float]) -> None:
         self.last = evaluation
         if evaluation.step == 0:
             self.base = evaluation
-        elif self.best is None or evaluation.new.loss < self.best.new.loss:
+        elif self.best is None or cost(evaluation) < cost(self.best):
             self.best, self.since_best = evaluation, 0
         else:
             self.since_best += 1

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from openllm.results.scores import Score, Scorecard, perplexity
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 
 FEWEST_PASSAGES = 5
 NEGLIGIBLE = 0.01  # a rise in loss of less than 1% of perplexity is not called forgetting or overfitting
@@ -56,8 +56,9 @@ class Verdict(BaseModel):
 
 def compare(before: Score, after: Score, in_bytes: bool = False) -> Change:
     """A paired comparison that takes passages, not tokens, as the independent draws."""
-    old, new = (np.array(score.lossless_bits if in_bytes else score.nats) for score in (before, after))
-    sizes = np.array(after.bytes if in_bytes else after.tokens)
+    if in_bytes:
+        before, after = before.per_byte(), after.per_byte()
+    old, new, sizes = np.array(before.sums), np.array(after.sums), np.array(after.counts)
     count, total, margin = len(sizes), sizes.sum(), None
     if count >= FEWEST_PASSAGES:
         residuals = (new - old) - (new - old).sum() / total * sizes
@@ -75,9 +76,16 @@ def judge(scorecard: Scorecard, settings: Settings) -> Verdict:
     base, best, last = scorecard.original or scorecard.base, scorecard.best, scorecard.last
     assert base and best and last
     in_bytes = scorecard.original is not None
-    new = compare(base.new, best.new, in_bytes)
-    earlier = compare(base.earlier, best.earlier, in_bytes) if base.earlier and best.earlier else None
-    overfitted, forgot = clearly_rose(compare(best.new, last.new)), clearly_rose(earlier)
+    new = compare(base.scores["eval_loss"], best.scores["eval_loss"], in_bytes)
+    earlier = (
+        compare(base.scores["retain_loss"], best.scores["retain_loss"], in_bytes)
+        if "retain_loss" in base.scores
+        else None
+    )
+    overfitted, forgot = (
+        clearly_rose(compare(best.scores["eval_loss"], last.scores["eval_loss"])),
+        clearly_rose(earlier),
+    )
     headline = {
         "better": "The model got better on the new text",
         "worse": "The model got worse on the new text",
@@ -93,7 +101,8 @@ def judge(scorecard: Scorecard, settings: Settings) -> Verdict:
     findings += advice(new, earlier, forgot, settings)
     if overfitted:
         findings.append(
-            f"The run overfitted: held-out loss was lowest at step {best.step:,} and rose to {last.new.loss:.3f} by "
+            f"The run overfitted: held-out loss was lowest at step {best.step:,} and rose to "
+            f"{last.scores['eval_loss'].mean:.3f} by "
             f"step {last.step:,}. The weights are those of step {best.step:,}. Use fewer steps or more text."
         )
     ending = f", {'but' if new.direction == 'better' else 'and'} it forgot some of the earlier text." if forgot else "."

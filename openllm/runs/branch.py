@@ -3,54 +3,85 @@
 import shutil
 import threading
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi
 
 from openllm.hub.budget import FILE as BUDGET_FILE
-from openllm.hub.budget import FREED_AFTER_SECONDS, Budget
+from openllm.hub.budget import FREED_AFTER_SECONDS, TALLY, Budget
 from openllm.hub.client import call, commit, files_under
 from openllm.hub.download import peek, pin
 from openllm.messages import Message, UserError, tell, warn
-from openllm.runs.folder import Record, Run
-from openllm.settings.asked import Settings
-from openllm.system.storage import versioned_bytes
+from openllm.runs.folder import RECORD, Record, Run, State
+from openllm.settings import Settings
+from openllm.settings.stored import as_stored
+from openllm.system.storage import json_bytes
 
 BRANCH = "checkpoints"
 
 
 def read_marker(repo_id: str, token: str | None = None, patience: float = 1) -> Record | None:
-    content = peek(repo_id, BRANCH, "run.json", token, patience)
+    content = peek(repo_id, BRANCH, "run.json", RECORD, token, patience)
     return None if content is None else Record(**content)
 
 
+class LostClaimError(UserError):
+    def __init__(self, repo_id: str) -> None:
+        super().__init__("Another run has taken {repo_id}, so this one leaves it alone.", repo_id=repo_id)
+
+
+def check_claim(repo_id: str, run_id: str) -> None:
+    if (marker := read_marker(repo_id)) and marker.run_id != run_id:
+        raise LostClaimError(repo_id)
+
+
+def commit_as(run_id: str, repo_id: str, files: Mapping[str, Path | bytes], title: str, **options: Any) -> None:
+    """A commit that another run's claim prevents, even one that came while the files were going up."""
+    commit(repo_id, files, title, last_check=partial(check_claim, repo_id, run_id), **options)
+
+
+def marker_file(record: Record) -> dict[str, Path | bytes]:
+    return {"run.json": RECORD.as_bytes(record.model_copy(update={"untold_repos": []}))}
+
+
 def description(settings: Settings, record: Record) -> dict[str, Path | bytes]:
-    return {"config.json": versioned_bytes(settings.but(output=None)), "run.json": versioned_bytes(record)}
+    return {"config.json": json_bytes(as_stored(settings.but(output=None)))} | marker_file(record)
 
 
-def write_marker(repo_id: str, settings: Settings, record: Record, claim: bool = False) -> None:
-    """A claim also clears whatever another run left on the branch."""
-    call(
-        Message("create a branch in {repo_id}", repo_id=repo_id),
-        lambda: HfApi().create_branch(repo_id, branch=BRANCH, exist_ok=True),
-    )
-    commit(repo_id, description(settings, record), "Update the run's state", branch=BRANCH, only=claim)
+def create_branch(repo_id: str) -> None:
+    action = Message("create a branch in {repo_id}", repo_id=repo_id)
+    call(action, lambda: HfApi().create_branch(repo_id, branch=BRANCH, exist_ok=True))
 
 
-def mark(repo_id: str, run_id: str, state: str) -> None:
-    """Change the state in the Hub's marker, if the marker is this run's. Nothing depends on that succeeding."""
-    try:
-        if (marker := read_marker(repo_id)) and marker.run_id == run_id and marker.state != state:
-            content = versioned_bytes(marker.model_copy(update={"state": state}))
-            commit(repo_id, {"run.json": content}, f"Mark the run as {state}", branch=BRANCH, only=False)
-    except UserError as error:
-        warn("The Hub does not know that this run is {state}. {error}", state=state, error=error)
+def claim(repo_id: str, settings: Settings, record: Record) -> None:
+    """Whatever another run left on the branch is cleared."""
+    create_branch(repo_id)
+    is_ours = (marker := read_marker(repo_id)) is not None and marker.run_id == record.run_id
+    commit(repo_id, description(settings, record), "Begin a run", branch=BRANCH, only=not is_ours)
+
+
+def write_marker(repo_id: str, settings: Settings, record: Record) -> None:
+    create_branch(repo_id)
+    commit_as(record.run_id, repo_id, description(settings, record), "Update the run", branch=BRANCH, only=False)
+
+
+def mark(repo_id: str, run_id: str, state: State, is_dismissed: bool) -> None:
+    """Change the state in the marker, if that is this run's and the run was not completed elsewhere."""
+    if (marker := read_marker(repo_id)) is None or marker.run_id != run_id:
+        return
+    changes = {"state": "completed" if marker.state == "completed" else state, "is_dismissed": is_dismissed}
+    if (changed := marker.model_copy(update=changes)) != marker:
+        with suppress(LostClaimError):
+            commit_as(run_id, repo_id, marker_file(changed), f"Mark the run as {state}", branch=BRANCH, only=False)
 
 
 def uploaded_step(repo_id: str) -> int:
-    return max(
-        (int(name.split("/")[0][5:]) for name in pin(repo_id, BRANCH).sizes if name.startswith("step-")), default=0
-    )
+    names = pin(repo_id, BRANCH).sizes if read_marker(repo_id) else {}
+    return max((int(name.split("/")[0][5:]) for name in names if name.startswith("step-")), default=0)
 
 
 def as_expense(repo_id: str, run: Run, checkpoint: Path) -> tuple[str, int]:
@@ -66,8 +97,8 @@ def upload_checkpoint(repo_id: str, run: Run, checkpoint: Path, budget: Budget |
     files: dict[str, Path | bytes] = {
         f"{checkpoint.name}/{name}": path for name, path in files_under(checkpoint).items()
     }
-    files |= description(run.settings(), run.record()) | {BUDGET_FILE: versioned_bytes(tally)}
-    commit(repo_id, files, f"Checkpoint {checkpoint.name}", branch=BRANCH, only=True)
+    files |= description(run.settings(), run.record()) | {BUDGET_FILE: TALLY.as_bytes(tally)}
+    commit_as(run.record().run_id, repo_id, files, f"Checkpoint {checkpoint.name}", branch=BRANCH, only=True)
     budget.keep(tally)
     # Replaced files count toward the storage quota for ever, unless the branch is squashed.
     call(Message("tidy {repo_id}", repo_id=repo_id), lambda: HfApi().super_squash_history(repo_id, branch=BRANCH))
@@ -136,6 +167,9 @@ class Uploader:
             if not last_chance and (seconds := self._seconds_over_budget(checkpoint)):
                 return min(seconds, FREED_AFTER_SECONDS)
             upload_checkpoint(self.repo_id, self.run, checkpoint, self.budget)
+        except LostClaimError as error:
+            warn("{error} Its checkpoints and its model stay on this disk.", error=error)
+            return None
         except Exception as error:  # training must outlive any fault of an upload
             warn("A checkpoint did not reach the Hub, and is safe on this disk. {error}", error=error)
             return self.gap_seconds

@@ -1,35 +1,42 @@
-"""Exact state for resuming: safetensors and JSON only, so that it holds neither code nor training text.
-
-There is no generator state to store, because each step seeds its own randomness from the run's seed and its number.
-"""
+"""Exact state for resuming: safetensors and JSON only, so that it holds neither code nor training text."""
 
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import xxhash
-from torch import Tensor
-
 from openllm.messages import UserError, warn
 from openllm.runs.folder import Run
-from openllm.system import cluster
-from openllm.system.storage import atomic_folder, read_json, read_versioned, write_json, write_versioned
+from openllm.system.formats import Format
+from openllm.system.storage import Files, atomic_folder, digest_of_file, read_json, write_files, write_json
 
 WEIGHTS, OPTIMIZER, BEST = "weights.safetensors", "optimizer.safetensors", "best.safetensors"
-STATE, DIGESTS, METRICS, TOKENIZER = "state.json", "digests.json", "metrics.jsonl", "tokenizer.model"
-KEPT = 3
+STATE, DIGESTS, METRICS = "state.json", "digests.json", "metrics.jsonl"
+RECENT_KEPT = 3
+
+
+def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    learner, scorecard = state["learner"], state.pop("scorecard")
+    scale = learner.pop("loss_scale")
+    learner["scaler"] = {"scale": scale, "_growth_tracker": learner["steps_done"] % 500} if scale != 1 else {}
+    learner["objective"] = {}
+    for evaluation in filter(None, map(scorecard.get, ("base", "original", "best", "last"))):
+        scores = {"eval_loss": evaluation.pop("new"), "retain_loss": evaluation.pop("earlier")}
+        evaluation["scores"] = {
+            name: score | {"sums": score["nats"], "counts": score["tokens"]} for name, score in scores.items() if score
+        }
+    return state | {"evaluator": {"scorecard": scorecard}}
+
+
+CHECKPOINT = Format(from_version_1)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path  # on the main process's disk
-    state: dict[str, Any]
-    learned_tokenizer: bytes | None
+    state: dict[str, Any]  # by its owners
 
     @property
     def step(self) -> int:
@@ -40,62 +47,43 @@ class Checkpoint:
         return self.path / (WEIGHTS if step == self.step else BEST)
 
 
-def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """In every process, though the main one alone need have the file."""
-    with ExitStack() as stack:
-        file: Any = stack.enter_context(safetensors.safe_open(path, "pt")) if cluster.rank() == 0 else None
-        for name in cluster.from_main(lambda: file.keys()):
-            yield name, cluster.from_main(partial(lambda name: file.get_tensor(name), name))
+def kept_files(folder: Path) -> dict[str, bytes]:
+    """What a run made before its first step and cannot be sure to make again, such as a tokenizer."""
+    own = (".", STATE, DIGESTS, METRICS, *(Path(name).stem for name in (WEIGHTS, OPTIMIZER, BEST)))
+    return {path.name: path.read_bytes() for path in folder.glob("*") if not path.name.startswith(own)}
 
 
 def digests_in(folder: Path) -> dict[str, str]:
-    digests = {}
-    for path in sorted(folder.iterdir()):
-        if path.name != DIGESTS and not path.name.startswith("."):
-            with path.open("rb") as file:
-                digest = xxhash.xxh3_64()
-                while chunk := file.read(2**20):
-                    digest.update(chunk)
-            digests[path.name] = digest.hexdigest()
-    return digests
+    files = (path for path in sorted(folder.iterdir()) if path.name != DIGESTS and not path.name.startswith("."))
+    return {path.name: digest_of_file(path) for path in files}
 
 
 def folder_for(run: Run, step: int) -> Path:
     return run.checkpoints / f"step-{step:08d}"
 
 
-def write(
-    run: Run,
-    state: dict[str, Any],
-    tensors: dict[str, dict[str, Tensor]],
-    earlier_best: Path | None,
-    learned_tokenizer: bytes | None,
-) -> Checkpoint:
-    final = folder_for(run, state["learner"]["steps_done"])
-    with atomic_folder(final) as draft:
-        for name, content in tensors.items():
-            write_tensors(draft / name, content)
-        if earlier_best:  # a copy, so that damage to one checkpoint never reaches another
-            shutil.copyfile(earlier_best, draft / BEST)
-        if learned_tokenizer:
-            (draft / TOKENIZER).write_bytes(learned_tokenizer)
+def folders(run: Run) -> list[Path]:
+    """Oldest first. A folder of any other name, such as a user's copy, is not ours."""
+    return sorted(path for path in run.checkpoints.glob("step-" + "[0-9]" * 8 + "*") if path.name[5:].isdigit())
+
+
+def last_step(run: Run) -> int:
+    return max((int(folder.name[5:]) for folder in folders(run)), default=0)
+
+
+@contextmanager
+def writing(run: Run, state: dict[str, Any], kept: Files) -> Iterator[Path]:
+    """Yields the folder for the tensors. It becomes a checkpoint once all is on the disk."""
+    with atomic_folder(folder_for(run, state["learner"]["steps_done"])) as draft:
+        yield draft
+        write_files(draft, kept)
         shutil.copyfile(run.metrics_path, draft / METRICS)
-        write_versioned(draft / STATE, state)
+        CHECKPOINT.write(draft / STATE, state)
         write_json(draft / DIGESTS, digests_in(draft))
-    return Checkpoint(final, state, learned_tokenizer)
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    try:
-        safetensors.torch.save_file({name: it.detach().cpu().contiguous() for name, it in tensors.items()}, path)
-    except safetensors.SafetensorError as error:
-        raise UserError(
-            "A checkpoint could not be written ({error}). Free some disk space, then resume.", error=error
-        ) from None
 
 
 def prune(run: Run, also_keep: Iterable[Path | None]) -> None:
-    for folder in set(sorted(run.checkpoints.glob("step-*"))[:-KEPT]) - set(also_keep):
+    for folder in set(folders(run)[:-RECENT_KEPT]) - set(also_keep):
         # Renamed first: half removed, it would pass for a damaged checkpoint.
         folder.rename(folder.with_name(f".{folder.name}.old"))
     for leftover in run.checkpoints.glob(".step-*"):
@@ -115,8 +103,8 @@ def damaged_file(folder: Path) -> str | None:
 
 def latest(run: Run) -> Checkpoint | None:
     """The newest whole checkpoint. Damaged ones are named and set aside."""
-    folders = sorted(run.checkpoints.glob("step-*"), reverse=True)
-    for folder in folders:
+    found = folders(run)
+    for folder in reversed(found):
         if name := damaged_file(folder):
             warn(
                 "Checkpoint {name} is damaged ({file} is missing or changed), so it is set aside.",
@@ -126,9 +114,8 @@ def latest(run: Run) -> Checkpoint | None:
             shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
             folder.rename(aside)
             continue
-        tokenizer = (folder / TOKENIZER).read_bytes() if (folder / TOKENIZER).exists() else None
-        return Checkpoint(folder, read_versioned(folder / STATE), tokenizer)
-    if folders:
+        return Checkpoint(folder, CHECKPOINT.read(folder / STATE))
+    if found:
         raise UserError(
             "Every checkpoint in {checkpoints} is damaged. Resume from the run's repo on the Hub if it has one, or "
             "resume this folder again to start over from step 0.",

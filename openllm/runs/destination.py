@@ -11,7 +11,7 @@ from openllm.hub.client import HubError, call
 from openllm.hub.download import DATASET_NAME
 from openllm.messages import Message, UserError, warn
 from openllm.runs import branch
-from openllm.settings.asked import DEFAULT_DATA, Settings
+from openllm.settings import DEFAULT_DATA, DataSettings
 
 
 def slug(text: str) -> str:
@@ -25,8 +25,9 @@ def data_name(source: str) -> str:
     return slug(Path(source).name.split(".")[0]) or "custom"
 
 
-def automatic_name(family: str, base_steps: int, settings: Settings) -> str:
-    thousands = f"{(base_steps + settings.steps) / 1000:.3f}".rstrip("0").rstrip(".")
+def automatic_name(family: str, steps: int, settings: DataSettings) -> str:
+    """`steps` counts the base's too."""
+    thousands = f"{steps / 1000:.3f}".rstrip("0").rstrip(".")
     subject = next(filter(None, map(data_name, settings.data)), "")
     return "-".join(filter(None, (family, subject, f"extended-{thousands}k")))
 

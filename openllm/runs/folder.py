@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,13 +13,25 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
-from openllm.messages import Message, UserError
-from openllm.settings.asked import Settings, make_settings
-from openllm.system.storage import read_json, read_versioned, write_json, write_versioned
+from openllm.messages import UserError
+from openllm.messages.message import templates_in, with_templates
+from openllm.runs.fingerprints import Fingerprints
+from openllm.settings import Settings
+from openllm.settings.stored import SETTINGS, as_stored, settings_of_run
+from openllm.system.formats import Format
+from openllm.system.storage import read_json_or_nothing, write_json
 
 ACTIVE = ("Preparing", "Training", "Uploading")
 READY: dict[str, Any] = {"status": "Ready", "current_step": 0, "total_steps": 0, "loss": None, "learning_rate": None}
-DEAD_WORKER = Message("The worker ended without a word: it was killed, ran out of memory, or the machine restarted.")
+State = Literal["unfinished", "stopped", "failed", "completed"]
+STATUS_LOCK = threading.RLock()  # the uploader's thread reports too
+
+
+def from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    return record | {"repo_name": "automatic" if record.get("asked", {}).get("push_to") == "auto" else "given"}
+
+
+RECORD = Format(from_version_1)
 
 
 class Record(BaseModel):
@@ -28,10 +41,13 @@ class Record(BaseModel):
     starter: str | None = None  # the Hub user who clicked Start in a Space
     space: str | None = None
     asked: dict[str, Any] = {}  # the settings before they were resolved, for using them again
-    state: Literal["unfinished", "stopped", "failed", "completed"] = "unfinished"
+    state: State = "unfinished"
+    untold_repos: list[str] = []  # whose markers have yet to learn of that state
+    is_dismissed: bool = False  # in a marker: the run was deleted, or has moved to another repo
+    repo_name: Literal["given", "automatic", "automatic for a stop"] = "given"
     fruitless_resumes: int = 0  # since the last new checkpoint
     sequences_per_step: int = 0  # over all processes; 0 until the settings are resolved
-    fingerprints: dict[str, list[tuple[str, str]]] = {}  # for each data setting, its files' names and digests
+    fingerprints: Fingerprints = {}
     local_data: list[str] = []
     data_repo: str | None = None  # holds a copy of `local_data`
     awaits_download: bool = False  # the folder stands for a run that is still only on the Hub
@@ -55,9 +71,11 @@ class Run:
         self.metrics_path = self.path / "metrics.jsonl"
         self.curves_path = self.path / "curves.json"
         self.result_path = self.path / "result.json"
+        self.messages_path = self.path / "messages.json"
         self.log_path = self.path / "train.log"
         self.stop_path = self.path / "STOP"
         self.checkpoints = self.path / "checkpoints"
+        self.prepared = self.path / "prepared"  # holds the kept files until a checkpoint does
         self.model = self.path / "model"
         self.uploads = self.path / "uploads"
 
@@ -77,11 +95,17 @@ class Run:
     @classmethod
     def all(cls) -> list["Run"]:
         """The runs under the runs folder, the latest to change first."""
-        runs = [cls(path.parent) for path in runs_folder().glob("*/status.json")]
-        return sorted(filter(cls.exists, runs), key=lambda run: run.status_path.stat().st_mtime, reverse=True)
+        runs = [cls(path.parent) for path in runs_folder().glob("[!.]*/run.json")]
+        return sorted(filter(cls.exists, runs), key=cls.last_change, reverse=True)
+
+    def last_change(self) -> float:
+        return max((path.stat().st_mtime for path in (self.status_path, self.record_path) if path.exists()), default=0)
 
     def exists(self) -> bool:
         return self.record_path.is_file() and self.config_path.is_file()
+
+    def has_model(self) -> bool:
+        return self.result_path.exists() and self.model.is_dir()
 
     def check_unused(self) -> None:
         if self.exists() and self.record().resolved:
@@ -97,51 +121,42 @@ class Run:
             )
 
     def settings(self) -> Settings:
-        return make_settings(read_json(self.config_path))
+        return settings_of_run(SETTINGS.read(self.config_path))
 
     def record(self) -> Record:
-        return Record(**read_versioned(self.record_path))
+        return Record(**RECORD.read(self.record_path))
 
     def save(self, settings: Settings, record: Record) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         # Whichever of the two a kill leaves stale, the record never calls unresolved settings resolved.
         if not self.record_path.exists():
             self.save_record(record)
-        write_versioned(self.config_path, settings.model_dump(mode="json") | {"output": str(self.path)})
+        write_json(self.config_path, as_stored(settings.but(output=str(self.path))))
         self.save_record(record)
 
     def save_record(self, record: Record) -> None:
-        write_versioned(self.record_path, record.model_dump(mode="json"))
+        RECORD.write(self.record_path, record.model_dump(mode="json"))
 
     def stored_status(self) -> dict[str, Any]:
-        return read_json(self.status_path) if self.status_path.exists() else dict(READY)
-
-    def status(self, cause_of_death: str = DEAD_WORKER) -> dict[str, Any]:
-        """The stored status, first corrected if it claims a worker that is gone."""
-        if self.stored_status()["status"] in ACTIVE:
-            try:
-                with self._lock().acquire(timeout=0):
-                    if self.stored_status()["status"] in ACTIVE:
-                        message = Message(
-                            "{cause_of_death} Resume goes on from the last checkpoint.", cause_of_death=cause_of_death
-                        )
-                        self.update_status(status="Interrupted", message=message, eta_seconds=None, waiting=None)
-            except Timeout:
-                pass
-        return self.stored_status()
+        """As the file has it, whether or not its worker lives. Empty if it is missing or damaged."""
+        status = read_json_or_nothing(self.status_path)
+        return with_templates(status, read_json_or_nothing(self.messages_path)) if status.keys() >= READY.keys() else {}
 
     def update_status(self, **changes: Any) -> None:
-        self.write_status(self.stored_status() | changes)
+        with STATUS_LOCK:
+            self.write_status(READY | self.stored_status() | changes)
 
     def write_status(self, status: dict[str, Any]) -> None:
         known = [(key, value) for key, value in status.items() if value is not None or key in READY]
         # The figures come first, so that the panel shows them without scrolling.
-        write_json(
-            self.status_path, dict(sorted(known, key=lambda it: it[0] != "status" and isinstance(it[1], str | list)))
-        )
+        ordered = dict(sorted(known, key=lambda item: item[0] != "status" and isinstance(item[1], str | list)))
+        with STATUS_LOCK:
+            if (templates := templates_in(ordered)) != read_json_or_nothing(self.messages_path):
+                write_json(self.messages_path, templates)
+            write_json(self.status_path, ordered)
 
     def curves(self) -> dict[str, list[list[float]]]:
-        return read_json(self.curves_path) if self.curves_path.exists() else {}
+        return read_json_or_nothing(self.curves_path)
 
     def log_tail(self, size: int = 4000) -> str:
         if not self.log_path.exists():
@@ -151,16 +166,16 @@ class Run:
             tail = log.read().decode(errors="replace")
         return tail.partition("\n")[2] if start else tail
 
-    def _lock(self) -> FileLock:
+    def lock(self) -> FileLock:
         return FileLock(self.path / ".lock")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, patience: float = 1) -> Iterator[None]:
         """Exclusive use of the folder. The system frees the lock when its holder dies, however it dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = self._lock()
+        lock = self.lock()
         try:
-            lock.acquire(timeout=1)  # `status` holds it for an instant
+            lock.acquire(timeout=patience)  # `lifecycle.status` holds it for an instant
         except Timeout:
             raise UserError(
                 "Another process is using {path}. Wait for it, end it with `stop`, or choose another --output.",

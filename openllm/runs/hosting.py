@@ -5,7 +5,9 @@ from pathlib import Path
 
 from openllm.hub.download import DATASET_NAME, MODEL_NAME
 from openllm.messages import UserError
-from openllm.settings.asked import DATA_SETTINGS, MODEL_SETTINGS, SIZES, Settings, flag
+from openllm.settings import SIZES, Settings
+from openllm.settings.asked import named
+from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS, settings_that_open
 
 HOSTED = "OPENLLM_HOSTED"  # set for the workers of such a page
 BUILT_IN = (*SIZES, "scratch", "demo", "sample", "sample-earlier")
@@ -26,7 +28,8 @@ def confine(settings: Settings, models: Iterable[Path], data: Iterable[Path]) ->
         inside = Path(name).is_absolute() and any(Path(name).resolve().is_relative_to(folder) for folder in folders)
         if not (name in BUILT_IN or on_hub or inside):
             raise UserError(
-                "A hosted page takes no path or URL for {flag}. Give OWNER/NAME, or upload files.", flag=flag(setting)
+                "A hosted page takes no path or URL for {flag}. Give OWNER/NAME, or upload files.", flag=named(setting)
             )
-    if settings.format_file:
-        raise UserError("A hosted page takes no format_file. Give its content as row_formats.")
+    for setting in settings_that_open("file"):
+        if getattr(settings, setting):
+            raise UserError("A hosted page takes no path for {flag}. Leave it out.", flag=named(setting))

@@ -8,16 +8,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import openllm
 from openllm.messages import Message, UserError
-from openllm.runs import hosting
-from openllm.runs.folder import ACTIVE, Run
-from openllm.settings.asked import Settings
+from openllm.runs import hosting, lifecycle, reply
+from openllm.runs.folder import ACTIVE, READY, Run
+from openllm.settings import Settings
 from openllm.system import machine
 
 SECRETS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "OAUTH_CLIENT_SECRET", "OPENLLM_PASSWORD")
@@ -26,13 +27,7 @@ OUT_OF_MEMORY = Message(
     "The worker was killed, most likely for lack of memory: lower the batch size or the sequence length."
 )
 EXIT_SECONDS = 25
-
-
-def complaint(errors: IO[bytes]) -> str | None:
-    """The sentence with which a command failed."""
-    errors.seek(0)
-    lines = errors.read().decode(errors="replace").splitlines()
-    return next((line.removeprefix("Error: ") for line in reversed(lines) if line.startswith("Error: ")), None)
+NEED_NO_CORES = ("publish", "stop", "delete")  # and may be saving hours of work, so a new run lets them finish
 
 
 def program(settings: Settings | None) -> list[str]:
@@ -54,6 +49,7 @@ class Launcher:
         self.watched.set()
         # In an empty folder, a Hub name cannot turn out to be a relative path.
         self.empty_folder = tempfile.TemporaryDirectory()
+        self.replies = tempfile.TemporaryDirectory()
 
     def current(self) -> Run | None:
         """The run in progress, or else the last."""
@@ -62,12 +58,12 @@ class Launcher:
         runs = Run.all()
         if self.run and self.run.exists() and self.run.path not in [run.path for run in runs]:
             runs.insert(0, self.run)  # started with an output folder elsewhere
-        return next((run for run in runs[:10] if run.status()["status"] in ACTIVE), runs[0] if runs else None)
+        return next((run for run in runs[:10] if lifecycle.status(run)["status"] in ACTIVE), runs[0] if runs else None)
 
     def status(self, run: Run) -> dict[str, Any]:
         # Our own worker counts as alive from its start, a moment before it takes the folder's lock.
         ours = self.run and self.run.path == run.path and not self.watched.is_set()
-        return run.stored_status() if ours else run.status()
+        return READY | run.stored_status() if ours else lifecycle.status(run)
 
     def is_busy(self) -> bool:
         return (run := self.current()) is not None and self.status(run)["status"] in ACTIVE
@@ -85,31 +81,31 @@ class Launcher:
         for helper in list(self.helpers):  # training must not share the cores
             helper.terminate()
         run.stop_path.unlink(missing_ok=True)
-        errors = (run.path / "stderr.log").open("w+b")
+        answer = self._new_reply()
         # In this order, no poll can take the run for dead before its worker exists.
         self.run = run
         self.watched.clear()
         try:
-            run.update_status(status="Preparing", message="Starting the worker.", total_steps=settings.steps)
-            self.worker = self._spawn([*program(settings), *arguments], token, subprocess.DEVNULL, errors)
+            lifecycle.announce(run, "Preparing", Message("Starting the worker."))
+            with (run.path / "stderr.log").open("wb") as errors:
+                self.worker = self._spawn([*program(settings), *arguments], token, answer, stderr=errors)
         except OSError:
             self.watched.set()
             raise
-        threading.Thread(target=self._watch, args=(run, self.worker, errors, token), daemon=True).start()
+        threading.Thread(target=self._watch, args=(run, self.worker, answer, token), daemon=True).start()
 
-    def _watch(self, run: Run, worker: subprocess.Popen, errors: IO[bytes], token: str | None) -> None:
+    def _watch(self, run: Run, worker: subprocess.Popen, answer: Path, token: str | None) -> None:
         try:
             code = worker.wait()
-            if run.stored_status()["status"] in ACTIVE and (message := complaint(errors)):
-                run.update_status(status="Failed", message=message)
-            cause = Message(
-                "The worker crashed with exit status {code}; stderr.log in the run folder may say why.", code=code
-            )
-            run.status(OUT_OF_MEMORY if code == -signal.SIGKILL else cause)
+            crash = Message("The worker crashed with exit status {code}; its stderr.log may say why.", code=code)
+            cause = OUT_OF_MEMORY if code == -signal.SIGKILL else crash
+            lifecycle.status(run, reply.read(answer).get("error", cause))
         finally:
-            errors.close()
             self.watched.set()
         self.after_run(run, token)
+
+    def _new_reply(self) -> Path:
+        return Path(self.replies.name, uuid.uuid4().hex)
 
     def shut_down(self) -> None:
         """Let the worker save, as the machine is about to go."""
@@ -118,9 +114,12 @@ class Launcher:
             self.watched.wait(EXIT_SECONDS)
 
     def _spawn(
-        self, arguments: list[str], token: str | None, output: Any, errors: IO[bytes], **extra: str
+        self, arguments: list[str], token: str | None, answer: Path, threads: int | None = None, **streams: Any
     ) -> subprocess.Popen:
-        environment = {name: value for name, value in os.environ.items() if name not in SECRETS} | extra
+        environment = {name: value for name, value in os.environ.items() if name not in SECRETS}
+        environment[reply.FILE_VARIABLE] = str(answer)
+        if threads:
+            environment["OMP_NUM_THREADS"] = str(threads)
         paths = [str(Path(openllm.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"}
         environment |= {"HF_TOKEN": token} if token else {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
@@ -130,47 +129,54 @@ class Launcher:
             env=environment,
             cwd=self.empty_folder.name if self.hosted else None,
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
+            stdout=streams.get("stdout", subprocess.DEVNULL),
+            stderr=streams.get("stderr", subprocess.DEVNULL),
             start_new_session=True,  # a run outlives the page
         )
 
-    def ask(self, arguments: list[str], token: str | None, settings: Settings | None = None) -> str:
-        """A short command's output."""
-        *_, [output] = self.stream([arguments], token, settings)
-        return output
+    @contextmanager
+    def _helper(
+        self, arguments: list[str], token: str | None, settings: Settings | None = None, **options: Any
+    ) -> Iterator[tuple[subprocess.Popen, Path]]:
+        answer = self._new_reply()
+        with self._spawn([*program(settings), *arguments], token, answer, **options) as helper:
+            if arguments[0] not in NEED_NO_CORES:
+                self.helpers.add(helper)
+            try:
+                yield helper, answer
+            finally:
+                self.helpers.discard(helper)
+                helper.terminate()
+                answer.unlink(missing_ok=True)
 
-    def stream(
-        self, commands: list[list[str]], token: str | None, settings: Settings | None = None
-    ) -> Iterator[list[str]]:
+    def ask(self, arguments: list[str], token: str | None, settings: Settings | None = None) -> Any:
+        """A short command's result."""
+        with self._helper(arguments, token, settings) as (helper, answer):
+            return outcome_of(helper, answer)
+
+    def stream(self, commands: list[list[str]], token: str | None) -> Iterator[list[str]]:
         """Run short commands side by side, and yield their outputs so far whenever one grows."""
-        threads = {"OMP_NUM_THREADS": str(max(1, machine.cpu_cores() // len(commands)))} if len(commands) > 1 else {}
+        options = {"threads": max(1, machine.cpu_cores() // len(commands)), "stdout": subprocess.PIPE}
         outputs = [""] * len(commands)
         with ExitStack() as stack:
             selector = stack.enter_context(selectors.DefaultSelector())
             for at, arguments in enumerate(commands):
-                errors = stack.enter_context(tempfile.TemporaryFile())
-                helper = stack.enter_context(
-                    self._spawn([*program(settings), *arguments], token, subprocess.PIPE, errors, **threads)
-                )
-                if arguments[0] != "publish":  # which needs no cores, and may be saving hours of work
-                    self.helpers.add(helper)
-                stack.callback(self.helpers.discard, helper)
-                stack.callback(helper.terminate)
-                selector.register(
-                    helper.stdout or 0,
-                    selectors.EVENT_READ,
-                    (at, helper, errors, codecs.getincrementaldecoder("utf-8")()),
-                )
+                helper, answer = stack.enter_context(self._helper(arguments, token, None, **options))
+                decoder = codecs.getincrementaldecoder("utf-8")()
+                selector.register(helper.stdout or 0, selectors.EVENT_READ, (at, helper, answer, decoder))
             while selector.get_map():
                 for key, _ in selector.select():
-                    at, helper, errors, decoder = key.data
+                    at, helper, answer, decoder = key.data
                     if chunk := os.read(key.fd, 2**16):
                         outputs[at] += decoder.decode(chunk)
-                        continue
-                    selector.unregister(key.fd)
-                    if helper.wait():
-                        raise UserError(
-                            complaint(errors) or "This was cut short: a run started, or memory ran out. Try again."
-                        )
+                    else:
+                        selector.unregister(key.fd)
+                        outcome_of(helper, answer)
                 yield outputs
+
+
+def outcome_of(helper: subprocess.Popen, answer: Path) -> Any:
+    if helper.wait():
+        cut_short = Message("This was cut short: a run started, or memory ran out. Try again.")
+        raise UserError(reply.read(answer).get("error", cut_short))
+    return reply.read(answer).get("result")

@@ -17,9 +17,10 @@ from tqdm import tqdm
 
 from openllm.messages import Message, tell, wording
 from openllm.messages.notices import kind_of_notice, notify
-from openllm.runs.folder import READY, Run
+from openllm.runs import lifecycle
+from openllm.runs.folder import Run
 from openllm.runs.trackers import tracker
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from openllm.system.storage import write_json
 
 STATUS_GAP_SECONDS, CURVES_GAP_SECONDS = 0.2, 2
@@ -56,8 +57,7 @@ class Progress(logging.Handler):
     def __init__(self, run: Run | None) -> None:
         super().__init__()
         self.run = run
-        earlier = run.stored_status() if run else {}
-        self.status: dict[str, Any] = {key: earlier.get(key, blank) for key, blank in READY.items()}
+        self.status: dict[str, Any] = {}  # the figures; the phase and its message are the lifecycle's
         self.warnings: list[str] = []
         self.caveats: list[str] = []
         self.curves = {name: Curve() for name in CURVES}
@@ -76,7 +76,7 @@ class Progress(logging.Handler):
                 self.caveats.append(text)
             self.update(warnings=self.warnings[-SHOWN_WARNINGS:])
         if self.run and text:
-            with self.run.log_path.open("a", encoding="utf-8") as file:
+            with self.run.log_path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def scrubbed(self, text: str) -> str:
@@ -87,11 +87,11 @@ class Progress(logging.Handler):
             self.status |= changes
             self.status_written = time.monotonic()
             if self.run:
-                self.run.write_status(self.status)
+                self.run.update_status(**self.status)
 
-    def say(self, status: str, message: str, **changes: Any) -> None:
-        self.update(status=status, message=self.scrubbed(message), **changes)
-        tell(message)
+    def say(self, phase: str, message: str, **figures: Any) -> None:
+        if self.run:
+            lifecycle.announce(self.run, phase, self.scrubbed(message), **figures)
 
     @contextmanager
     def training(self, settings: Settings, earlier_metrics: str) -> Iterator[None]:
@@ -155,7 +155,7 @@ class Progress(logging.Handler):
         memory = memory_bytes or self.status.get("peak_memory_bytes")
         self.update(tokens_per_second=round(speed, 1), eta_seconds=round(left), peak_memory_bytes=memory)
         figures = (
-            f"loss {self.status['loss'] or float('nan'):.4f}, {speed:,.0f} tokens/s, {wording.duration(left)} left"
+            f"loss {self.status.get('loss') or float('nan'):.4f}, {speed:,.0f} tokens/s, {wording.duration(left)} left"
         )
         self.bar.n = step
         self.bar.set_postfix_str(figures)

@@ -40,7 +40,9 @@ def unfinished_runs(token: str, most_repos: int | None = None) -> Iterator[tuple
         except (UserError, ValueError) as error:
             tell("Passed over {id}: {error}", id=model.id, error=error)
             continue
-        if marker and marker.state != "completed" and user["name"] in (model.id.split("/")[0], marker.starter):
+        if marker is None or marker.state == "completed" or marker.is_dismissed:
+            continue
+        if user["name"] in (model.id.split("/")[0], marker.starter):
             yield model.id, marker
     for fault in faults:
         if fault.passing:

@@ -3,7 +3,7 @@
 import datetime
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -89,18 +89,24 @@ def shard(model: nn.Module, layers: list[nn.Module], device: torch.device) -> No
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
 
-def gather_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A sharded model's weights and optimizer state by name: whole, on the main process's CPU, and empty elsewhere."""
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
-
-    weights, state = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    return weights, dict(state.get("state", {}))  # type: ignore[arg-type]
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
 
 
-def laid_out_like(whole: Tensor, weight: Tensor) -> Tensor:
-    """`whole` on the weight's device, and sharded if the weight is."""
-    if not hasattr(weight, "device_mesh") or whole.shape != weight.shape:
-        return whole.to(weight.device, copy=True)
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def on_main(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whole and on the CPU in the main process, and nothing elsewhere."""
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu() for name, tensor in gathered if rank() == 0}
+
+
+def laid_out_like(tensor: Tensor, weight: Any) -> Tensor:
+    """The tensor on the weight's device, and sharded if the weight is."""
+    if not is_sharded(weight) or tensor.shape != weight.shape:
+        return tensor.to(weight.device, copy=True)
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)  # type: ignore[attr-defined]
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)

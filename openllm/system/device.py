@@ -1,11 +1,12 @@
 """The device and the precision to compute in."""
 
 import os
+import random
 
 import numpy as np
 import torch
 
-from openllm.messages import UserError, first_line, warn, wording
+from openllm.messages import Message, UserError, first_line, warn, wording
 from openllm.system import machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -90,7 +91,7 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def describe(device: torch.device, dtype: torch.dtype) -> str:
     threads = torch.get_num_threads()
-    names = {"cpu": f"CPU, {threads} thread{'s' * (threads > 1)}", "mps": "Apple GPU"}
+    names = {"cpu": Message("CPU, {threads} {threads:thread|threads}", threads=threads), "mps": "Apple GPU"}
     name = names.get(device.type) or torch.cuda.get_device_name(device)
     return f"{name}, {next(word for word, it in DTYPES.items() if it == dtype)}"
 
@@ -128,3 +129,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in said or "out of memory" in said
     )
+
+
+def seed_for(*place: object) -> int:
+    """Each use of randomness is seeded by its place in the run, so a checkpoint needs no generator's state."""
+    return random.Random(repr(place)).getrandbits(63)

@@ -1,5 +1,6 @@
-"""Writes that a kill cannot leave half done, and the version check that every stored format shares."""
+"""JSON files, digests, and writes that a kill cannot leave half done."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -9,22 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+import xxhash
 
 from openllm.messages import UserError
-
-FORMAT_VERSION = 1
-
-
-def check_version(version: Any, what: object) -> None:
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise UserError(
-            "{what} has format version {version}, and this release reads up to {format_version}. Upgrade "
-            "openllm-space to open it.",
-            what=what,
-            version=version,
-            format_version=FORMAT_VERSION,
-        )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,24 +27,31 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    check_version(content.pop("format_version", FORMAT_VERSION), path)
-    return content
+def read_json_or_nothing(path: Path) -> dict[str, Any]:
+    """For a file that can be made again."""
+    try:
+        return read_json(path)
+    except (FileNotFoundError, UserError):
+        return {}
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    draft.replace(path)
+    try:
+        draft.write_bytes(json_bytes(content))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def write_versioned(path: Path, content: Mapping[str, Any]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, **content})
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    # A file's name may hold bytes that are not UTF-8, which JSON can keep as escapes.
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
-def versioned_bytes(content: BaseModel) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **content.model_dump(mode="json")}, indent=2).encode()
+def digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 @contextmanager

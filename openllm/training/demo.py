@@ -6,11 +6,10 @@ from openllm.hub.model_files import demo_folder
 from openllm.messages import UserError, tell
 from openllm.results.export import write_model
 from openllm.runs.folder import Record
-from openllm.settings.asked import Settings
+from openllm.settings import ModelSettings, Settings
 from openllm.system import cluster
 from openllm.system.storage import atomic_folder
-from openllm.training.optimizers import learning_rate_at
-from openllm.training.prepare import prepare
+from openllm.training.prepare import prepare, schedule_of
 
 BASE = Settings(
     base="scratch",
@@ -28,7 +27,7 @@ BASE = Settings(
 )
 
 
-def make_base_if_named(settings: Settings) -> None:
+def make_base_if_named(settings: ModelSettings) -> None:
     if settings.base != "demo":
         return
     folder = demo_folder()
@@ -39,8 +38,9 @@ def make_base_if_named(settings: Settings) -> None:
             raise UserError("The demo base is made by a single process. Run `openllm-space demo` once first.")
         tell("Making the tiny demo base from the docstrings of Python's library.")
         prepared = prepare(BASE, Record())
+        schedule = schedule_of(prepared.settings)
         for step in range(BASE.steps):
-            prepared.learner.step(prepared.batches.next_step(), learning_rate_at(step, prepared.settings))
+            prepared.learner.step(prepared.batches.next_step(), schedule.rate_after(step))
         prepared.learner.model.network.config.model_name = "gpt-demo"
         with atomic_folder(folder) as draft:
-            write_model(draft, prepared.learner.model, None, BASE.steps)
+            write_model(draft, prepared.learner.model, BASE.steps)

@@ -21,7 +21,7 @@ from openllm.models.kernels import attention
 from openllm.models.load import load_base
 from openllm.runs import checkpoint
 from openllm.runs.folder import Record, Run
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from openllm.system import device
 from openllm.training import trials
 from openllm.training.prepare import prepare

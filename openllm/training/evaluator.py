@@ -1,15 +1,16 @@
 """Evaluating the model as it trains."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from openllm.data.testset import TestSet
 from openllm.messages import Message, UserError
 from openllm.models.generate import Sampling, continuation
 from openllm.models.interface import LanguageModel
-from openllm.results.evaluate import score
+from openllm.objectives.interface import Objective
+from openllm.results.evaluate import loss_on
 from openllm.results.scores import Evaluation, Scorecard
-from openllm.settings.asked import Settings
-from openllm.system import cluster
+from openllm.settings import Batching
 
 # Fixed, so that no prompt comes from the user's text.
 SAMPLE_PROMPTS = ("The most important", "In the first")
@@ -27,10 +28,9 @@ class DivergedError(UserError):
         super().__init__("The loss is not a number (NaN) at step {step}. {cure}", step=step, cure=cure)
 
 
-def evaluation_budget(settings: Settings, sequences_per_step: int) -> int:
+def evaluation_budget(eval_every: int, batching: Batching) -> int:
     """Tokens for each held-out set. A token costs a third as much to score as to train on, so this is about 1%."""
-    between_evaluations = settings.eval_every * sequences_per_step * (settings.seq_len or 0)
-    return int(min(MOST_SCORED, max(FEWEST_SCORED, SCORED_SHARE * between_evaluations)))
+    return int(min(MOST_SCORED, max(FEWEST_SCORED, SCORED_SHARE * eval_every * batching.tokens)))
 
 
 def samples(model: LanguageModel) -> list[str]:
@@ -39,33 +39,45 @@ def samples(model: LanguageModel) -> list[str]:
 
 @dataclass
 class Evaluator:
-    sets: dict[str, TestSet]
-    scorecard: Scorecard
-    length: int
-    pass_size: int
+    objective: Objective
+    held_out: TestSet
+    earlier: dict[str, TestSet]  # on which forgetting is measured, by the names of their losses
+    scorecard: Scorecard = field(default_factory=Scorecard)
 
-    def meet_base(self, model: LanguageModel, untouched: LanguageModel | None) -> None:
+    @property
+    def token_count(self) -> int:
+        return sum(test_set.token_count for test_set in (self.held_out, *self.earlier.values()))
+
+    def meet_base(self, untouched: LanguageModel | None) -> None:
         """Note what cannot be had after training. `untouched` is the base before its vocabulary was extended."""
-        self.scorecard.base_samples = cluster.from_main(lambda: samples(model))
+        model, passes = self.objective.model, self.objective.passes
+        self.scorecard.base_samples = samples(model)
         if untouched:
-            sets = {name: it.encoded_by(untouched.encoder(model.longest_evaluated)) for name, it in self.sets.items()}
-            self.scorecard.original = replace(self, sets=sets).evaluate(untouched, 0)
+            encoder, sets = untouched.encoder(model.longest_evaluated), {"eval_loss": self.held_out, **self.earlier}
+            scores = {name: loss_on(untouched, it.encoded_by(encoder), passes) for name, it in sets.items()}
+            self.scorecard.original = Evaluation(step=0, scores=scores)
 
-    def evaluate(self, model: LanguageModel, step: int) -> Evaluation:
-        return Evaluation(
-            step=step, **{name: score(model, it, self.length, self.pass_size) for name, it in self.sets.items()}
-        )
+    def evaluate(self, step: int) -> Evaluation:
+        model, passes = self.objective.model, self.objective.passes
+        earlier = {name: loss_on(model, test_set, passes) for name, test_set in self.earlier.items()}
+        return Evaluation(step=step, scores=self.objective.scores(self.held_out) | earlier)
 
-    def examine(self, model: LanguageModel, step: int) -> dict[str, float]:
-        """Evaluate, for the record. Returns the line for metrics.jsonl."""
-        evaluation = self.evaluate(model, step)
+    def record(self, step: int) -> dict[str, float]:
+        """Evaluate for the scorecard. Returns the line for metrics.jsonl."""
+        evaluation = self.evaluate(step)
         if not evaluation.is_finite:
             raise DivergedError(step)
-        self.scorecard.add(evaluation)
-        scores = {"eval_loss": evaluation.new, "retain_loss": evaluation.earlier}
-        return {"step": step} | {name: score.loss for name, score in scores.items() if score}
+        self.scorecard.add(evaluation, self.cost)
+        return {"step": step} | {name: score.mean for name, score in evaluation.scores.items()}
 
-    def has_examined(self, step: int) -> bool:
+    def cost(self, evaluation: Evaluation) -> float:
+        return evaluation.scores[self.objective.goal].mean
+
+    def briefer(self, tokens: int) -> "Evaluator":
+        earlier = {name: test_set.first(tokens) for name, test_set in self.earlier.items()}
+        return replace(self, held_out=self.held_out.first(tokens), earlier=earlier)
+
+    def has_evaluated(self, step: int) -> bool:
         return self.scorecard.last is not None and self.scorecard.last.step == step
 
     def is_best(self, step: int) -> bool:
@@ -73,3 +85,10 @@ class Evaluator:
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.scorecard.since_best >= patience
+
+    def state_dict(self) -> dict[str, Any]:
+        window = self.objective.model.longest_evaluated
+        return {"scorecard": self.scorecard.model_dump(mode="json"), "longest_window": window}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scorecard = Scorecard(**state["scorecard"])

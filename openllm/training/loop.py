@@ -4,12 +4,12 @@ from openllm.data.advice import MANY_PASSES, warn_of_passes
 from openllm.data.stream import Batches, Step
 from openllm.messages import UserError, tell, warn
 from openllm.runs.progress import Progress
+from openllm.settings import Schedule
 from openllm.system import cluster
 from openllm.system.device import peak_memory_bytes
 from openllm.training.evaluator import DivergedError
 from openllm.training.learner import Learner
-from openllm.training.optimizers import learning_rate_at
-from openllm.training.prepare import Prepared
+from openllm.training.prepare import Prepared, schedule_of
 from openllm.training.saver import Saver
 from openllm.training.stopping import Stop
 
@@ -19,19 +19,20 @@ MOST_BAD_STEPS = 10
 def train(prepared: Prepared, saver: Saver, progress: Progress, stop: Stop) -> bool:
     """Returns whether the run came to its end, rather than being stopped."""
     settings, learner, evaluator = prepared.settings, prepared.learner, prepared.evaluator
+    schedule = schedule_of(settings)
     if learner.steps_done == 0:
-        progress.record(evaluator.examine(learner.model, 0))
-    while learner.steps_done < settings.steps and not evaluator.out_of_patience(settings.patience):
+        progress.record(evaluator.record(0))
+    while learner.steps_done < schedule.steps and not evaluator.out_of_patience(settings.patience):
         batch = next_batch(prepared.batches, saver, stop)
         if batch is None:
             return False
-        line = learner.step(batch, learning_rate_at(learner.steps_done, settings))
+        line = learner.step(batch, schedule.rate_after(learner.steps_done))
         step = learner.steps_done
-        progress.record(line, peak_memory_bytes(learner.device))
+        progress.record(line, peak_memory_bytes(learner.model.device))
         note_pass(batch.epoch + 1, prepared.batches, progress)
-        check_health(learner)
-        if step % settings.eval_every == 0 or step == settings.steps:
-            progress.record(evaluator.examine(learner.model, step))
+        check_health(learner, schedule)
+        if step % settings.eval_every == 0 or step == schedule.steps:
+            progress.record(evaluator.record(step))
         if saver.is_due(step):
             saver.save()
     return True
@@ -60,8 +61,8 @@ def note_pass(number: int, batches: Batches, progress: Progress) -> None:
             warn_of_passes(number)
 
 
-def check_health(learner: Learner) -> None:
-    if learner.bad_steps >= MOST_BAD_STEPS:
+def check_health(learner: Learner, schedule: Schedule) -> None:
+    if learner.bad_steps >= min(MOST_BAD_STEPS, schedule.steps):
         raise DivergedError(learner.steps_done)
     if learner.bad_steps == 1:
         warn(

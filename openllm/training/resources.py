@@ -3,16 +3,16 @@
 import shutil
 from pathlib import Path
 
-import torch
-
 from openllm.messages import UserError, warn, wording
 from openllm.models.interface import ACTIVATIONS_PER_LAYER, LanguageModel
 from openllm.models.kernels.loss import CPU_ROWS
 from openllm.models.methods.choice import trained_weights
-from openllm.runs.checkpoint import KEPT
-from openllm.settings.asked import Settings
+from openllm.models.passes import Passes
+from openllm.runs.checkpoint import RECENT_KEPT
+from openllm.settings import OptimizerSettings, Settings
 from openllm.system import cluster
-from openllm.system.device import choose_dtype, free_memory_bytes
+from openllm.system.device import free_memory_bytes
+from openllm.training.optimizers.interface import Optimizer, make_optimizer
 
 # On a CPU a pass gains no speed beyond the larger of these, and only takes more memory.
 CPU_PASS_TOKENS, CPU_PASS_NUMBERS = 1024, 2**19
@@ -22,19 +22,19 @@ def trained_bytes(model: LanguageModel) -> int:
     return sum(weight.nbytes for weight in trained_weights(model).values())
 
 
-def state_copies(settings: Settings) -> int:
-    """How many tensors of a weight's size the optimizer keeps."""
-    return 2 if settings.optimizer == "adamw" else 0
+def optimizer_of(model: LanguageModel, settings: OptimizerSettings) -> Optimizer:
+    """To ask it what it will need."""
+    return make_optimizer(trained_weights(model), settings)
 
 
-def fitting_pass_size(model: LanguageModel, settings: Settings, device: torch.device) -> int:
+def fitting_passes(model: LanguageModel, settings: Settings, length: int) -> Passes:
     """Estimated, since a CPU that runs out of memory kills without warning, and a cluster cannot redo a step."""
-    vocabulary, width = model.embedding().weight.shape
-    fixed = trained_bytes(model) * (1 + state_copies(settings)) + 4 * CPU_ROWS * vocabulary
+    (vocabulary, width), device, optimizer = model.embedding().weight.shape, model.device, optimizer_of(model, settings)
+    fixed = optimizer.gradient_bytes() + optimizer.state_bytes() + 4 * CPU_ROWS * vocabulary
     fixed //= cluster.size() if settings.parallel == "fsdp" else 1
-    layers, length = len(model.layers()), settings.seq_len or 1
+    layers = len(model.layers())
     per_token = layers + ACTIVATIONS_PER_LAYER if settings.gradient_checkpointing else layers * ACTIVATIONS_PER_LAYER
-    per_sequence = choose_dtype(settings.precision, device).itemsize * width * per_token * length
+    per_sequence = model.precision.itemsize * width * per_token * length
     free = free_memory_bytes(device)
     if (needed := fixed + per_sequence) > free:
         raise UserError(
@@ -53,13 +53,13 @@ def fitting_pass_size(model: LanguageModel, settings: Settings, device: torch.de
             size=size,
             wanted=wanted,
         )
-    return size
+    return Passes(length, size)
 
 
-def fitting_window(model: LanguageModel, settings: Settings, device: torch.device) -> int:
-    """The longest window that an evaluation can score beside the optimizer's state."""
-    free = free_memory_bytes(device) - trained_bytes(model) * state_copies(settings)
-    length, trained = model.longest_evaluated, settings.seq_len or 0
+def fitting_window(model: LanguageModel, settings: OptimizerSettings, trained: int) -> int:
+    """The longest window that an evaluation can score beside the optimizer's state, and at least the trained one."""
+    free = free_memory_bytes(model.device) - optimizer_of(model, settings).state_bytes()
+    length = model.longest_evaluated
     while length > trained and model.scoring_bytes(length) > free:
         length = max(length // 2, trained)
     if (length := min(cluster.from_all(length))) < model.longest_evaluated:
@@ -68,11 +68,11 @@ def fitting_window(model: LanguageModel, settings: Settings, device: torch.devic
 
 
 def check_disk(folder: Path, model: LanguageModel, settings: Settings) -> None:
-    one_checkpoint = trained_bytes(model) * (2 + state_copies(settings))
+    one_checkpoint = 2 * trained_bytes(model) + optimizer_of(model, settings).state_bytes()
     saves = settings.steps // min(settings.save_every, settings.eval_every) + 1
     exported = 2 * sum(weight.nbytes for weight in model.parameters())
     held = sum(path.stat().st_size for path in folder.glob("checkpoints/step-*/*"))
-    needed, free = min(saves, KEPT + 2) * one_checkpoint + exported - held, shutil.disk_usage(folder).free
+    needed, free = min(saves, RECENT_KEPT + 2) * one_checkpoint + exported - held, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
             "The checkpoints and the model need about {needed} of disk, and {free} is free. Free some space, choose "

@@ -1,14 +1,19 @@
 """When a run saves, and what goes into its checkpoint."""
 
+import shutil
 import time
+from collections.abc import Mapping
+
+from torch import Tensor
 
 from openllm.messages import tell
-from openllm.runs import checkpoint
+from openllm.runs import checkpoint, lifecycle
 from openllm.runs.branch import Uploader
 from openllm.runs.checkpoint import Checkpoint
 from openllm.runs.folder import Run
 from openllm.system import cluster
 from openllm.training.prepare import Prepared
+from openllm.training.tensors import write_tensors
 
 
 class Saver:
@@ -30,30 +35,33 @@ class Saver:
     def save(self) -> None:
         """Unless this step is saved already, or its weights are in doubt."""
         learner = self.prepared.learner
-        in_doubt = learner.bad_steps and not self.prepared.evaluator.has_examined(learner.steps_done)
+        in_doubt = learner.bad_steps and not self.prepared.evaluator.has_evaluated(learner.steps_done)
         if in_doubt or learner.steps_done == (self.latest.step if self.latest else 0):
             return
-        weights, optimizer = learner.tensors()
-        tensors = {checkpoint.WEIGHTS: weights, checkpoint.OPTIMIZER: optimizer}
-        self.latest, self.saved_at = cluster.from_main(lambda: self._write(tensors)), time.monotonic()
+        tensors: dict[str, Mapping[str, Tensor]] = {
+            checkpoint.WEIGHTS: learner.weights,
+            checkpoint.OPTIMIZER: learner.optimizer.tensors(),
+        }
+        gathered = {name: cluster.on_main(content) for name, content in tensors.items()}
+        self.latest, self.saved_at = cluster.from_main(lambda: self._write(gathered)), time.monotonic()
 
-    def _write(self, tensors: dict) -> Checkpoint:
+    def finish_uploads(self) -> None:
+        if self.uploader:
+            self.uploader.close()
+
+    def _write(self, tensors: dict[str, dict[str, Tensor]]) -> Checkpoint:
         run, prepared, best = self.run, self.prepared, self.prepared.evaluator.scorecard.best
         assert run
-        state = {
-            "learner": prepared.learner.state_dict(),
-            "longest_evaluated": prepared.learner.model.longest_evaluated,
-            "batches": prepared.batches.state_dict(),
-            "scorecard": prepared.evaluator.scorecard.model_dump(mode="json"),
-        }
-        # Every new best is saved at once, so the checkpoint before holds its weights.
-        is_earlier = best and best.step < prepared.learner.steps_done
-        earlier_best = self.latest.weights_of(best.step) if best and is_earlier and self.latest else None
-        saved = checkpoint.write(run, state, tensors, earlier_best, prepared.learned_tokenizer)
+        state = {name: owner.state_dict() for name, owner in prepared.owners_of_state().items()}
+        saved = Checkpoint(checkpoint.folder_for(run, prepared.learner.steps_done), state)
+        with checkpoint.writing(run, state, prepared.kept) as draft:
+            for name, content in tensors.items():
+                write_tensors(draft / name, content)
+            # Every new best is saved at once, so the checkpoint before holds its weights.
+            if best and best.step < saved.step and self.latest:
+                shutil.copyfile(self.latest.weights_of(best.step), draft / checkpoint.BEST)
         tell("Saved checkpoint {name}.", name=saved.path.name)
-        if prepared.record.fruitless_resumes:
-            prepared.record.fruitless_resumes = 0
-            run.save_record(prepared.record)
+        lifecycle.note_checkpoint(run)
         if self.uploader:
             self.uploader.offer(saved.path)
         sending = self.uploader.sending if self.uploader else None

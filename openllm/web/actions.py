@@ -1,6 +1,5 @@
 """Everything that the page and the API can do. Each method checks the caller for itself."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -11,11 +10,12 @@ from typing import Any
 
 from openllm.hub import repos
 from openllm.hub.client import files_under
-from openllm.messages import UserError
-from openllm.runs import branch, hosting, search
+from openllm.messages import Message, UserError
+from openllm.runs import branch, hosting, lifecycle, search
 from openllm.runs.folder import ACTIVE, READY, Record, Run, runs_folder
 from openllm.runs.launcher import Launcher
-from openllm.settings.asked import PAIR_SETTINGS, READING_SETTINGS, Settings, as_flags
+from openllm.settings import Settings
+from openllm.settings.flags import PAIR_SETTINGS, READING_SETTINGS, as_flags
 from openllm.web import caretaker
 from openllm.web.access import Caller
 
@@ -38,8 +38,12 @@ def take_in_uploads(run: Run, names: Sequence[str], uploads: Sequence[str]) -> l
 class Actions:
     def __init__(self, hosted: bool) -> None:
         self.hosted = hosted
-        self.launcher = Launcher(hosted, after_run=caretaker.pause_if_done)
+        self.launcher = Launcher(hosted, after_run=self._after_run)
         self.downloads = tempfile.TemporaryDirectory()
+
+    def _after_run(self, run: Run, token: str | None) -> None:
+        caretaker.keep_telling_hub(run, lambda: self.launcher.ask(["stop", str(run.path)], token))
+        caretaker.pause_if_done(run, token)
 
     def runs(self, caller: Caller) -> list[Run]:
         return [run for run in Run.all() if caller.may_see(run)]
@@ -74,8 +78,6 @@ class Actions:
 
     def start(self, caller: Caller, settings: Settings, uploads: Sequence[str] = ()) -> Run:
         self.admit(caller, settings, uploads)
-        if self.hosted and settings.output:
-            raise UserError("A hosted page takes no path for output. Leave it out.")
         if settings.push_to not in (None, "auto"):
             repos.check_name(str(settings.push_to))
         with self.launcher.idle():
@@ -83,18 +85,20 @@ class Actions:
             run = Run(settings.output) if settings.output and not Run(settings.output).exists() else Run.new()
             run.check_unused()
             settings = settings.but(data=take_in_uploads(run, settings.data, uploads))
-            run.save(settings, Record(starter=caller.name, space=os.environ.get("SPACE_ID")))
+            lifecycle.create(run, settings, Record(starter=caller.name, space=os.environ.get("SPACE_ID")))
             arguments = ["train", "--config", str(run.config_path), "--output", str(run.path)]
             self.launcher.launch(run, arguments, caller.token, settings)
         return run
 
     def stop(self, caller: Caller) -> str:
         run = self.launcher.current()
-        if run is None or self.launcher.status(run)["status"] not in ACTIVE:
-            return "No run is in progress."
+        if run is None or "stop" not in lifecycle.actions(run, status := self.launcher.status(run)):
+            return Message("No run is in progress.")
         caller.check_may_see(run)
+        if status["status"] not in ACTIVE:
+            return self._ask(caller, ["stop", str(run.path)])["message"]
         run.stop_path.touch()
-        return "Stopping after the current step, with a checkpoint and a model."
+        return Message("Stopping after the current step, with a checkpoint and a model.")
 
     def check_is_starter(self, caller: Caller, run: Run) -> None:
         caller.check_may_start()
@@ -104,8 +108,7 @@ class Actions:
     def resume(self, caller: Caller, name: str | None) -> None:
         run = self.find(caller, name)
         self.check_is_starter(caller, run)
-        if run.record().state == "completed":
-            raise UserError("This run is complete. Use Continue from this model to train it further.")
+        lifecycle.check(run, "resume", self.launcher.status(run))
         with self.launcher.idle():
             self.launcher.launch(run, ["resume", str(run.path)], caller.token, run.settings())
 
@@ -128,7 +131,7 @@ class Actions:
                 record = Record(
                     run_id=marker.run_id, starter=caller.name, space=os.environ.get("SPACE_ID"), awaits_download=True
                 )
-                run.save(Settings(push_to=repo_id), record)
+                lifecycle.create(run, Settings(push_to=repo_id), record)
             self.launcher.launch(run, ["resume", str(run.path)], caller.token, run.settings())
 
     def publish(self, caller: Caller, name: str | None, repo_id: str | None, public: bool = False) -> str:
@@ -144,15 +147,12 @@ class Actions:
     def delete(self, caller: Caller, name: str | None) -> None:
         run = self.find(caller, name)
         with self.launcher.mutex:
-            if self.launcher.status(run)["status"] in ACTIVE:
-                raise UserError("This run is in progress. Stop it first.")
-            with run.locked():
-                shutil.rmtree(run.path)
+            lifecycle.check(run, "delete", self.launcher.status(run))
+            self._ask(caller, ["delete", str(run.path)])
 
     def archive(self, caller: Caller, name: str | None) -> str:
         run = self.find(caller, name)
-        if not run.model.is_dir():
-            raise UserError("This run has no model yet. Resume it, and let it finish or stop it.")
+        lifecycle.check(run, "use", self.launcher.status(run))
         archive = Path(self.downloads.name) / f"{run.name}.zip"
         with zipfile.ZipFile(archive, "w") as file:  # not compressed: weights hardly shrink
             for inner, path in files_under(run.model).items():
@@ -172,7 +172,7 @@ class Actions:
     def plan(self, caller: Caller, settings: Settings, uploads: Sequence[str]) -> dict[str, Any]:
         self.admit(caller, settings, uploads)
         self._check_cores_are_free()
-        return json.loads(self.launcher.ask(["plan", *as_flags(settings.differences())], caller.token, settings))
+        return self.launcher.ask(["plan", *as_flags(settings.differences())], caller.token, settings)
 
     def evaluate(self, caller: Caller, settings: Settings, uploads: Sequence[str]) -> dict[str, Any]:
         self.admit(caller, settings, uploads)
@@ -204,4 +204,4 @@ class Actions:
             raise UserError("A run is in progress, and this would slow it several times over. Try again when it ends.")
 
     def _ask(self, caller: Caller, arguments: list[str]) -> dict[str, Any]:
-        return json.loads(self.launcher.ask(arguments, caller.token))
+        return self.launcher.ask(arguments, caller.token)

@@ -7,7 +7,7 @@ import gradio as gr
 
 from openllm.messages import UserError
 from openllm.runs.folder import ACTIVE
-from openllm.settings.asked import SIZES, make_settings
+from openllm.settings import SIZES, make_settings
 from openllm.web.actions import Actions
 from openllm.web.events import caller_of, explained
 

@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from openllm.hub import space
 from openllm.hub.client import HubError, whoami
 from openllm.messages import UserError, warn
-from openllm.runs import search
-from openllm.runs.folder import Record, Run
-from openllm.settings.asked import Settings
+from openllm.runs import lifecycle, search
+from openllm.runs.folder import READY, Record, Run
+from openllm.settings import Settings
 from openllm.system import machine
 from openllm.web.access import Caller, identify
 
@@ -43,14 +44,24 @@ def resume_owners_run(resume: Callable[[Caller, str], None]) -> None:
         time.sleep(OUTAGE_PAUSE_SECONDS)
 
 
+def keep_telling_hub(run: Run, tell_hub: Callable[[], object]) -> None:
+    """Until the Hub knows that a run has ended, a restart would resume it."""
+    for _ in range(OUTAGE_TRIES):
+        if not run.exists() or (record := run.record()).state == "unfinished" or not record.untold_repos:
+            return
+        with suppress(UserError):
+            tell_hub()
+        time.sleep(OUTAGE_PAUSE_SECONDS if run.exists() and run.record().untold_repos else 0)
+
+
 def is_only_on_this_disk(run: Run) -> bool:
-    status = run.stored_status()
+    status = lifecycle.status(run)
     has_hub_copy = status.get("published") or (status.get("repo_id") and status["status"] != "Failed")
     return run.model.is_dir() and not has_hub_copy
 
 
 def pause_if_done(run: Run, token: str | None) -> None:
-    status, token = run.stored_status(), os.environ.get("HF_TOKEN") or token
+    status, token = READY | run.stored_status(), os.environ.get("HF_TOKEN") or token
     is_done = status["status"] == "Completed" and status.get("published")
     if is_done and token and machine.on_paid_hardware() and os.environ.get("OPENLLM_AUTO_PAUSE") != "0":
         try:

@@ -6,7 +6,8 @@ from typing import Any, get_args
 import gradio as gr
 
 from openllm.messages import UserError
-from openllm.settings.asked import DATA_SETTINGS, Settings, flag, kind_of
+from openllm.settings import Settings, flag
+from openllm.settings.flags import DATA_SETTINGS, kind_of
 
 SPELLINGS = {
     "lora": "LoRA",

@@ -7,7 +7,8 @@ from typing import Any
 import gradio as gr
 
 from openllm.messages import UserError
-from openllm.settings.asked import DEFAULT_DATA, SIZES, Settings, applies, make_settings, placement_of
+from openllm.settings import DEFAULT_DATA, SIZES, Settings, make_settings
+from openllm.settings.asked import applies, declared, names_in_order
 from openllm.web.controls import from_control, make_control, to_control
 from openllm.web.events import Values
 
@@ -26,7 +27,7 @@ SLIDERS = {
 }
 NO_TOKEN = "Needs a token: set HF_TOKEN and restart the page. Without it, you can download the model."
 FIRST_SCREEN = ("base", "data", "push_to", "public", "backup_data", *SLIDERS)
-FOLDED = [name for name in Settings.model_fields if name not in FIRST_SCREEN and placement_of(name).on_page]
+FOLDED = [name for name in names_in_order() if name not in FIRST_SCREEN and declared(name).on_page]
 
 
 class Form:
@@ -78,7 +79,7 @@ class Form:
 
     def add_folded(self) -> None:
         defaults = Settings().model_dump()
-        for title, group in itertools.groupby(FOLDED, lambda name: placement_of(name).group):
+        for title, group in itertools.groupby(FOLDED, lambda name: declared(name).section):
             names = list(group)
             with gr.Accordion(title, open=False, visible=any(applies(name, defaults) for name in names)) as accordion:
                 if title == "Training":
@@ -141,7 +142,7 @@ class Form:
     def visibility(self, values: Values) -> Values:
         deciding = {"base": values[self.base], "method": values[self.folded["method"]]}
         source, publishes = values[self.source], values[self.publish]
-        shown = {control: applies(name, deciding) for name, control in self.folded.items() if placement_of(name).when}
+        shown = {control: applies(name, deciding) for name, control in self.folded.items() if declared(name).when}
         shown |= {self.files: source == UPLOAD, self.names: source == NAMED, self.replay: self.offers_replay(values)}
         shown |= {self.repo: publishes, self.public: publishes, self.groups["New model"]: deciding["base"] == "scratch"}
         shown[self.backup] = self.offers_backup(values)

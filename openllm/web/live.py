@@ -7,6 +7,7 @@ import pandas as pd
 
 from openllm.results.card import CURVE_LABELS
 from openllm.results.result import Result
+from openllm.runs import lifecycle
 from openllm.runs.folder import ACTIVE, READY, Run
 from openllm.web import markup
 from openllm.web.access import Caller
@@ -108,12 +109,10 @@ class Live:
         is_active = status["status"] in ACTIVE
         result = Result.of(run) if run and not is_active else None
         repo_id = status.get("repo_id") if status.get("published") else None
-        can_resume = run is not None and not is_active and status["status"] != "Completed"
+        possible = lifecycle.actions(run, status) if run else set()
         return {
-            self.stop: gr.update(interactive=run is not None and is_active, visible=is_active or run is None),
-            self.resume: gr.update(
-                visible=can_resume and bool(run and (run.record().resolved or status["status"] != "Failed"))
-            ),
+            self.stop: gr.update(interactive="stop" in possible, visible="stop" in possible or run is None),
+            self.resume: gr.update(visible="resume" in possible),
             self.publish: gr.update(visible=result is not None and not repo_id),
             self.verdict: markup.outcome(result, repo_id) if result else "",
             self.after: gr.update(visible=result is not None),
@@ -132,7 +131,7 @@ class Live:
 
     def continue_from(self, caller: Caller, values: Values, form: Form) -> Values:
         run = self.actions.find(caller, self.run_name(values))
-        status = run.status()
+        status = lifecycle.status(run)
         toast("This model is now the base. Choose the text, and click Start.")
         return form.showing({"base": status["repo_id"] if status.get("published") else str(run.model)}) | {
             form.repo: ""

@@ -10,7 +10,8 @@ from openllm.hub.download import DATASET_NAME, MODEL_NAME
 from openllm.messages import wording
 from openllm.results.result import Result
 from openllm.runs.folder import ACTIVE
-from openllm.settings.asked import SIZES, Settings, repo_of_size
+from openllm.settings import SIZES, Settings
+from openllm.settings.groups import repo_of_size
 
 
 def tag(name: str, inner: str, kind: str = "") -> str:
@@ -82,7 +83,13 @@ def status_line(status: dict[str, Any], settings: Settings | None) -> str:
             "Device": status.get("device"),
         }
         parts.append(figures(shown))
-    return "".join([*parts, sources(settings) if settings else "", warnings(status.get("warnings", []))])
+    return "".join(
+        [
+            *parts,
+            sources(settings) if settings else "",
+            warnings(filter(None, [status.get("refusal"), *status.get("warnings", [])])),
+        ]
+    )
 
 
 def outcome(result: Result, repo_id: str | None) -> str:

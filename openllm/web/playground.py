@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from openllm.messages import UserError
-from openllm.settings.asked import make_settings
+from openllm.settings import make_settings
 from openllm.web import markup
 from openllm.web.access import Caller
 from openllm.web.actions import EVALUATED_TOKENS, Actions

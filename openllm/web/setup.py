@@ -10,9 +10,11 @@ from huggingface_hub import get_token
 
 from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest
 from openllm.messages import UserError
-from openllm.settings.asked import DEMO, PRESETS, Settings, as_flags, make_settings, read_settings_file
+from openllm.settings import DEMO, PRESETS, Settings, make_settings
+from openllm.settings.flags import as_flags
+from openllm.settings.stored import as_stored, read_settings_file
 from openllm.system import machine
-from openllm.system.storage import versioned_bytes
+from openllm.system.storage import json_bytes
 from openllm.web import caretaker, markup
 from openllm.web.access import Caller
 from openllm.web.actions import Actions
@@ -134,7 +136,7 @@ class Setup:
 
     def save(self, _: Caller, values: Values) -> Values:
         path = Path(tempfile.mkdtemp(dir=self.actions.downloads.name)) / "settings.json"
-        path.write_bytes(versioned_bytes(by_file_name(self.form.settings(values), self.form.uploads(values))))
+        path.write_bytes(json_bytes(as_stored(by_file_name(self.form.settings(values), self.form.uploads(values)))))
         return {self.saved: gr.update(value=str(path), visible=True)}
 
     def load(self, _: Caller, values: Values) -> Values:

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from openllm.data import sources, stream
 from openllm.data.corpus import Corpus
 from openllm.data.reading import remote
-from openllm.data.windows import IGNORED, Encoder, Tokens, Window, pack
-from openllm.settings.asked import make_settings
+from openllm.data.windows import IGNORED, Encoder, Tokens, Window, pack, rows_of
+from openllm.settings import Batching, make_settings
 from openllm.tokenizers.pieces import PieceTokenizer
 from tests.support import fixtures
 from tests.support.commands import metrics
@@ -31,20 +31,20 @@ def open_data(base):
 
     def open_data(sequences=4, **values):
         settings = make_settings({"seq_len": 64} | values)
-        corpus = Corpus.open(settings)
-        sets = corpus.test_sets(settings, encoder, 10**6)
-        return corpus.batches(settings, encoder, sets, sequences), sets, encoder
+        corpus = Corpus.open(settings, Batching(64, sequences, values.get("replay_fraction", 0)))
+        sets = corpus.test_sets(encoder, 10**6)
+        return corpus.batches(encoder, sets), sets, encoder
 
     return open_data
 
 
 def ids_of(step):
-    return [[window.inputs.tolist() for window in sequence] for sequence in step.sequences]
+    return [[window.inputs.tolist() for window in sequence] for sequence in rows_of(step.packs)]
 
 
 def one_pass(batches):
     steps = itertools.takewhile(lambda step: step.epoch == 0, iter(batches.next_step, None))
-    return [window for step in steps for window in step.sequences[0]]
+    return [window for step in steps for window in rows_of(step.packs)[0]]
 
 
 @settings(derandomize=True, deadline=None)

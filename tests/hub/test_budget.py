@@ -14,7 +14,7 @@ from openllm.hub.budget import Budget
 from openllm.hub.client import HubError, commit
 from openllm.runs import branch
 from openllm.runs.folder import Record, Run
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from tests.support.commands import status, wait_for
 
 REPO, HOUR, GB = "alice/model", 3600, 10**9
@@ -40,7 +40,7 @@ def run(alice):
     run = Run("run")
     run.save(Settings(), Record())
     repos.create(REPO, public=False)
-    branch.write_marker(REPO, run.settings(), run.record())
+    branch.claim(REPO, run.settings(), run.record())
     return run
 
 

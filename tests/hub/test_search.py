@@ -4,7 +4,7 @@ from openllm.hub import repos
 from openllm.hub.client import HubError
 from openllm.runs import branch, search
 from openllm.runs.folder import Record
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def crowded(alice, tmp_path):
     alice.orgs = {"lab": {"alice": "write", "bob": "write"}, "other": {"alice": "read"}}
     for repo_id, starter in {"lab/hers": "alice", "lab/his": "bob", "alice/run": None}.items():
         repos.create(repo_id, public=False)
-        branch.write_marker(repo_id, Settings(), Record(starter=starter))
+        branch.claim(repo_id, Settings(), Record(starter=starter))
     (tmp_path / "model.safetensors").touch()
     for owner in ("alice", "lab", "other"):
         for at in range(25):
@@ -47,5 +47,5 @@ def test_an_outage_is_not_remembered_as_having_no_runs(crowded):
 
 
 def test_the_search_after_a_restart_also_finds_a_run_that_replaces_an_old_model(crowded):
-    branch.write_marker("alice/model-0", Settings(), branch.read_marker("alice/run"))
+    branch.claim("alice/model-0", Settings(), branch.read_marker("alice/run"))
     assert "alice/model-0" in dict(search.unfinished_runs("write-alice"))

@@ -7,7 +7,7 @@ from openllm.hub import repos
 from openllm.messages.errors import UserError
 from openllm.runs import destination
 from openllm.runs.folder import Record, Run
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from openllm.system import machine
 from openllm.web import caretaker
 from openllm.web.access import identify

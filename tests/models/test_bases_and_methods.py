@@ -12,7 +12,7 @@ import transformers
 from openllm.data.windows import Window
 from openllm.models.load import load_base
 from openllm.models.native.model import NativeModel
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from tests.support import fixtures
 from tests.support.commands import losses, read
 
@@ -46,14 +46,14 @@ def pairs(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "packs", "fuses"),
-    [("gpt2", True, True), ("llama", True, True), ("gemma2", True, False), ("bloom", False, True)],
+    [("gpt2", True, True), ("llama", True, True), ("gemma2", True, True), ("bloom", False, True)],
 )
 def test_documents_stay_isolated_and_gradients_are_those_of_transformers(families, family, packs, fuses):
     model, plain = load_base(Settings(base=str(families(family)))).train(), fixtures.plain_model(families(family))
-    assert (model.packs, model.fuses(), isinstance(model, NativeModel)) == (packs, fuses, family == "gpt2")
-    model.accumulate_in_place()
+    assert (model.packs, model.output().fuses, isinstance(model, NativeModel)) == (packs, fuses, family == "gpt2")
+    model.use_sparse_embedding()
     rows = [[np.random.default_rng(length).integers(2, 300, length) for length in row] for row in ([30, 5, 20], [40])]
-    (ours := model([[Window(ids[:-1], ids[1:]) for ids in row] for row in rows], 1.0)).backward()
+    (ours := model.loss([[Window(ids[:-1], ids[1:]) for ids in row] for row in rows], 1.0)).backward()
     documents = [torch.tensor(ids)[None] for row in rows for ids in row]
     (expected := sum(plain(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in documents)).backward()
     assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
@@ -108,8 +108,8 @@ def test_gradients_pass_through_a_4_bit_base_that_has_been_evaluated(families):
     for quantize in ("none", "4bit"):
         model = load_base(Settings(base=str(families("llama")), method="lora", quantize=quantize))
         with torch.no_grad():
-            model([[window]])
-        model.train()([[window]], 1.0).backward()
+            model.log_probs([[window]])
+        model.train().loss([[window]], 1.0).backward()
         gradients.append(model.layers()[0].input_layernorm.weight.grad)
     assert torch.cosine_similarity(*gradients, dim=0) > 0.8
 

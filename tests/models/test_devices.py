@@ -106,13 +106,13 @@ def test_an_absurd_size_is_refused(cli, job, flags, cure):
 
 
 def test_an_evaluation_fits_wherever_training_does(cli, job, families, notes_text, monkeypatch):
-    passes, states = [], PretrainedModel.states
+    passes, states = [], PretrainedModel.hidden
 
     def counting(model, sequences):
         passes.append(sum(window.size for sequence in sequences for window in sequence))
         return states(model, sequences)
 
-    monkeypatch.setattr(PretrainedModel, "states", counting)
+    monkeypatch.setattr(PretrainedModel, "hidden", counting)
     Path("long.txt").write_text(" ".join(notes_text[:30]))
     flags = [*job, "--base", families("bloom"), "--eval-data", "long.txt", "--steps", 1, "--seq-len", 64]
     cli("train", *flags, "--batch-size", 8)

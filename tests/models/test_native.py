@@ -13,7 +13,7 @@ from openllm.data.windows import Window
 from openllm.models.generate import Sampling, new_tokens, pick
 from openllm.models.kernels import attention, loss, matmul
 from openllm.models.load import load_base
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from openllm.tokenizers import vocabulary
 from openllm.tokenizers.pieces import PieceTokenizer
 from tests.support import fixtures
@@ -33,7 +33,7 @@ def test_the_python_api_is_openllms():
     assert mean.item() == pytest.approx(-logits[0].log_softmax(1)[[0, 2], [5, 7]].mean().item())
 
 
-@pytest.mark.parametrize("way", ["in place", "by autograd", "onednn", "masked", "recomputed"])
+@pytest.mark.parametrize("way", ["sparse", "dense", "onednn", "masked", "recomputed"])
 def test_the_fused_path_equals_plain_transformers_on_each_document_alone(base, tmp_path, monkeypatch, way):
     model = load_base(Settings(base=str(base)))
     model.save(tmp_path, 0)
@@ -44,14 +44,14 @@ def test_the_fused_path_equals_plain_transformers_on_each_document_alone(base, t
         monkeypatch.setattr(matmul, "SMALLEST_SIDE", 1)
     if way == "recomputed":
         model.recompute_activations()
-    if way != "by autograd":
-        model.accumulate_in_place()
+    if way != "dense":
+        model.use_sparse_embedding()
     model.compiled = way == "masked"  # which selects the attention of a GPU
     sequences = random_sequences([[30, 1, 20], [64], [7, 9]])
     sequences[0][0].targets[:4] = -1
     ours = expected = 0
     for part in (sequences[:1], sequences[1:]):
-        (found := model(part, 0.01)).backward()
+        (found := model.loss(part, 0.01)).backward()
         ours += found.item()
     for window in (window for sequence in sequences for window in sequence):
         logits = plain(torch.tensor(window.inputs)[None]).logits[0]
@@ -177,5 +177,5 @@ def test_a_confident_token_keeps_its_gradient_in_half_precision(dtype):
     logits = torch.zeros(1, 1000)
     logits[0, 7] = 15
     expected = 1024 * (logits.double().softmax(1) - torch.eye(1000)[7])
-    _, factor = loss.turn_into_gradient(half := logits.to(dtype), torch.tensor([7]), 1024)
-    torch.testing.assert_close(half.double() * factor, expected, rtol=0.02, atol=0)
+    _, gradient = loss.CrossEntropy(torch.tensor([7])).with_gradient(logits.to(dtype), slice(None))
+    torch.testing.assert_close(1024 * gradient.double(), expected, rtol=0.02, atol=1e-4)

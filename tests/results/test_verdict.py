@@ -6,14 +6,14 @@ from markdown_it import MarkdownIt
 
 from openllm.results.scores import Evaluation, Score, Scorecard
 from openllm.results.verdict import compare, judge
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from tests.support import fixtures
 from tests.support.commands import read
 
 
 def score(losses):
     ones = [100] * len(losses)
-    return Score(nats=[100 * loss for loss in losses], tokens=ones, bytes=ones, unknown_bytes=[0] * len(losses))
+    return Score(sums=[100 * loss for loss in losses], counts=ones, bytes=ones, unknown_bytes=[0] * len(losses))
 
 
 def test_the_interval_is_students_for_paired_passages():
@@ -44,7 +44,8 @@ def test_the_verdict_says_what_happened(best, last, earlier, count, expected):
     for step, (new, old) in enumerate(
         [(4 - noise, 4 - noise), (best + noise, earlier + noise), (last + noise, earlier + noise)]
     ):
-        scorecard.add(Evaluation(step=step, new=score(new), earlier=score(old)))
+        evaluation = Evaluation(step=step, scores={"eval_loss": score(new), "retain_loss": score(old)})
+        scorecard.add(evaluation, lambda it: it.scores["eval_loss"].mean)
     verdict = judge(scorecard, Settings())
     assert expected in str(verdict) and (verdict.forgot, verdict.overfitted) == (earlier > 4, last > best)
 

@@ -9,8 +9,10 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from openllm import cli
+from openllm.training.learner import Learner
 
 
 def wait_for(condition, seconds=120):
@@ -104,3 +106,19 @@ class Commands:
             if process.poll() is None:
                 kill_tree(process.pid)
                 process.wait()
+
+
+class Killed(BaseException):
+    """Like a kill, nothing handles it."""
+
+
+def die_at(cli, monkeypatch, step, *arguments):
+    real = Learner.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", lambda self, *rest: real(self, *rest) if self.steps_done < step else throw())
+        with pytest.raises(Killed):
+            cli.run(*arguments)
+
+
+def throw():
+    raise Killed

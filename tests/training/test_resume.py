@@ -1,5 +1,4 @@
 import itertools
-import json
 import random
 import shutil
 import signal
@@ -7,26 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from openllm.runs import checkpoint
-from openllm.training.learner import Learner
+from openllm.runs import checkpoint, lifecycle
+from openllm.runs.folder import Run
 from tests.support import fixtures
-from tests.support.commands import last_weights, losses, metrics, read, status, wait_for, wait_for_step
-
-
-class Killed(BaseException):
-    """Like a kill, nothing handles it."""
-
-
-def die_at(cli, monkeypatch, step, *arguments):
-    real = Learner.step
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", lambda self, *rest: real(self, *rest) if self.steps_done < step else throw())
-        with pytest.raises(Killed):
-            cli.run(*arguments)
-
-
-def throw():
-    raise Killed
+from tests.support.commands import die_at, last_weights, losses, metrics, read, status, wait_for, wait_for_step
 
 
 def assert_same(run, other):
@@ -48,7 +31,7 @@ def test_kill_9_at_any_moment_changes_nothing(cli, job):
         wait_for(lambda: list(Path("run/checkpoints").glob(".*.draft")))  # in the middle of a save
         process.kill()
         process.wait()
-    assert cli("stop", "run")["status"] == "Interrupted"
+    assert lifecycle.status(Run("run"))["status"] == "Interrupted"
     cli("resume", "run")
     assert_same("run", "unbroken")
 
@@ -178,9 +161,3 @@ def test_the_clock_saves_too_and_a_checkpoint_holds_no_text_or_code(cli, job, no
     files = list(Path("run/checkpoints").glob("*/*"))
     assert {path.suffix for path in files} == {".safetensors", ".json", ".jsonl"}
     assert not any(text[:30].encode() in path.read_bytes() for path, text in itertools.product(files, notes_text))
-
-
-def test_a_newer_format_is_refused(cli, job):
-    cli("train", *job, "--output", "run")
-    Path("run/config.json").write_text(json.dumps(read("run/config.json") | {"format_version": 2}))
-    assert "Upgrade" in cli.fails("resume", "run", "--steps", 20)

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from openllm.data.windows import rows_of, windows_in
 from openllm.models.interface import LanguageModel
 from openllm.runs.folder import Record
 from openllm.runs.progress import CURVE_POINTS, Curve
-from openllm.settings.asked import Settings, make_settings
+from openllm.settings import Schedule, make_settings
 from openllm.system import machine
-from openllm.training.optimizers import learning_rate_at
 from openllm.training.prepare import prepare
 from tests.support import fixtures
 from tests.support.commands import last_weights, losses, metrics, read, status
@@ -40,7 +40,7 @@ def test_the_run_folder_and_the_model_are_as_documented(cli, job, base):
     steps = [line for line in metrics("run") if "loss" in line]
     assert set(steps[0]) == {"step", "loss", "learning_rate", "grad_norm", "tokens", "seconds"}
     assert sum(line["tokens"] for line in steps) > 0.95 * 30 * 4 * 64
-    assert read("run/config.json").items() >= {"format_version": 1, "seq_len": 64, "warmup_steps": 3}.items()
+    assert read("run/config.json").items() >= {"format_version": 2, "seq_len": 64, "warmup_steps": 3}.items()
     assert len(list(Path("run/checkpoints").iterdir())) == 3
     stored, original = torch.load("run/model/best_model.pt"), torch.load(base / "pytorch_model.bin")
     assert {name: it.shape for name, it in stored["model_state_dict"].items()} == {
@@ -66,7 +66,7 @@ def test_the_loop_equals_a_textbook_one(cli, job, base, notes, tmp_path):
     ]
     schedule = torch.optim.lr_scheduler.SequentialLR(optimizer, schedules, [1])
     for line in (line for line in metrics("run") if "loss" in line):
-        windows = [window for sequence in prepared.batches.next_step().sequences for window in sequence]
+        windows = windows_in(rows_of(prepared.batches.next_step().packs))
         logits = torch.cat([model(torch.tensor(window.inputs)[None]).logits[0] for window in windows])
         (
             loss := torch.nn.functional.cross_entropy(logits, torch.cat([torch.tensor(it.targets) for it in windows]))
@@ -88,8 +88,7 @@ def test_the_update_does_not_depend_on_how_a_step_is_split(cli, job):
 
 def test_schedules():
     def rates(schedule):
-        settings = Settings(learning_rate=1.0, steps=110, warmup_steps=10, schedule=schedule)
-        return [learning_rate_at(step, settings) for step in (0, 10, 35, 90)]
+        return [Schedule(110, 10, 1.0, schedule).rate_after(step) for step in (0, 10, 35, 90)]
 
     assert rates("linear") == pytest.approx([0.01, 1, 0.75, 0.2])
     assert rates("constant") == pytest.approx([0.01, 1, 1, 1])
@@ -147,13 +146,13 @@ def test_the_best_step_is_published_and_patience_ends_the_run(cli, base, notes, 
 
 def poison(monkeypatch, calls, spoil):
     """Let the model's training passes with these numbers go wrong."""
-    count, forward = iter(range(1, 10**6)), LanguageModel.forward
+    count, real = iter(range(1, 10**6)), LanguageModel.loss
 
-    def spoiled(model, sequences, scale=None, **options):
-        loss = forward(model, sequences, scale, **options)
-        return spoil(loss, sequences) if scale is not None and next(count) in calls else loss
+    def spoiled(model, rows, *arguments):
+        loss = real(model, rows, *arguments)
+        return spoil(loss, rows) if next(count) in calls else loss
 
-    monkeypatch.setattr(LanguageModel, "forward", spoiled)
+    monkeypatch.setattr(LanguageModel, "loss", spoiled)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])

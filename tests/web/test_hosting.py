@@ -12,7 +12,7 @@ from gradio_client.exceptions import AppError
 from openllm.hub import repos
 from openllm.messages.errors import UserError
 from openllm.runs.folder import READY, Record, Run
-from openllm.settings.asked import Settings
+from openllm.settings import Settings
 from openllm.web import caretaker
 from openllm.web.access import Caller, identify
 from openllm.web.actions import Actions
@@ -129,7 +129,7 @@ def test_which_runs_go_on_by_themselves(alice, space, monkeypatch, change, resum
 
     monkeypatch.setenv("SPACE_ID", space["SPACE_ID"])
     repos.create("alice/model", public=False)
-    branch.write_marker("alice/model", Settings(), Record(**{"starter": "alice", "space": "alice/trainer"} | change))
+    branch.claim("alice/model", Settings(), Record(**{"starter": "alice", "space": "alice/trainer"} | change))
     resumed = []
     caretaker.resume_owners_run(lambda caller, repo_id: resumed.append((caller.token, repo_id)))
     assert resumed == [("write-alice", "alice/model")] * resumes

@@ -11,7 +11,8 @@ from openllm.data.passages import Passage, cut
 from openllm.data.reading import limits
 from openllm.data.reading.files import check_row_size
 from openllm.messages import Message, UserError
-from openllm.settings.asked import Settings
+from openllm.settings import DataSettings
+from openllm.settings.resolved import DEFAULT_SEQ_LEN
 
 Row = tuple[int, dict[str, Any]]  # with the number of its line or row
 SAMPLE_ROWS = 100
@@ -30,14 +31,15 @@ def normalise(column: str) -> str:
 class Reading:
     """How to read a source."""
 
-    settings: Settings
+    settings: DataSettings
+    seq_len: int = DEFAULT_SEQ_LEN
     # Earlier material need not have the new data's columns: without them, it is read as plain text.
     earlier: bool = False
 
     @property
     def passage_size(self) -> int:
         # Twice this stays whole, and 16 characters a token is more than text reaches: what fits is never cut.
-        return 8 * (self.settings.seq_len or 512)
+        return 8 * self.seq_len
 
     @property
     def columns(self) -> set[str]:
@@ -45,8 +47,11 @@ class Reading:
         settings = self.settings
         templated = (name for key in settings.row_formats for name in key.split(","))
         named = [settings.text_column, settings.prompt_column, settings.response_column, *templated]
-        named += CONVERSATION_COLUMNS * settings.chat_template
-        return {normalise(name) for name in (*named, "text" if self.earlier else None) if name}
+        if settings.chat_template:
+            named += CONVERSATION_COLUMNS
+        if self.earlier:
+            named.append("text")
+        return {normalise(name) for name in named if name}
 
 
 class BrokenRowError(UserError):

@@ -1,16 +1,59 @@
-"""The output layer and the cross-entropy together, some rows at a time, so that the full logits never exist."""
+"""The output layer and a loss together, some tokens at a time, so that the full logits never exist."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from openllm.models.kernels.matmul import matmul
 
 CPU_ROWS, GPU_ROWS = 256, 2048  # of fp32 logits; twice as many in half precision
 CPU_VOCABULARY_ROWS = 4096
+
+
+class TokenLoss(ABC):
+    """A loss for each token of a pass. `tokens` says which of them the logits, (n, vocabulary), belong to."""
+
+    @abstractmethod
+    def of(self, logits: Tensor, tokens: slice) -> Tensor:
+        """In plain torch, from fp32 logits."""
+
+    def with_gradient(self, logits: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
+        """The losses and their gradient. A faster version may write that over the logits."""
+        with torch.enable_grad():
+            leaf = logits.detach().float().requires_grad_()
+            losses = self.of(leaf, tokens)
+            return losses.detach(), torch.autograd.grad(losses.sum(), leaf)[0]
+
+
+class CrossEntropy(TokenLoss):
+    def __init__(self, targets: Tensor) -> None:
+        self.targets = targets
+
+    def of(self, logits: Tensor, tokens: slice) -> Tensor:
+        return functional.cross_entropy(logits, self.targets[tokens], reduction="none")
+
+    def with_gradient(self, logits: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
+        """The gradient is the probabilities, less one at the target."""
+        wanted = torch.arange(len(logits), device=logits.device), self.targets[tokens]
+        chances = softmax_in_place(logits)
+        losses = -chances[wanted].float().clamp_min(torch.finfo(torch.float32).tiny).log()  # at most 87
+        if chances.dtype == torch.float32:
+            chances[wanted] -= 1
+        else:  # bf16 rounds a confident probability to 1, but keeps the others, which sum to the same difference
+            chances[wanted] = chances.new_zeros(())
+            chances[wanted] = -chances.sum(1)
+        return losses, chances
+
+
+def softmax_in_place(logits: Tensor) -> Tensor:
+    """In a copy for fp16, which is too narrow for small probabilities."""
+    values = logits.float() if logits.dtype == torch.float16 else logits
+    return values.copy_(values.softmax(1)) if values.is_mps else torch.softmax(values, 1, out=values)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -22,91 +65,94 @@ def logits_in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Ite
     chunks = math.ceil(len(hidden) / ((CPU_ROWS if hidden.is_cpu else GPU_ROWS) * 4 // hidden.itemsize))
     size = math.ceil(len(hidden) / chunks)
     for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        yield rows, matmul(hidden[rows], weight.T, bias)
+        tokens = slice(start, start + size)
+        yield tokens, matmul(hidden[tokens], weight.T, bias)
 
 
-def turn_into_gradient(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, float]:
-    """Overwrite logits with their gradient: the probabilities, less one at the target.
-
-    Returns the summed loss, and what is left of `scale` to apply.
-    """
-    wanted = torch.arange(len(targets), device=targets.device), targets
-    is_fp16 = logits.dtype == torch.float16  # which holds small probabilities only once they are scaled
-    chances = logits.float() if is_fp16 else logits
-    chances = torch.softmax(chances, 1, out=chances) if not chances.is_mps else chances.copy_(chances.softmax(1))
-    loss = -chances[wanted].float().clamp_min(torch.finfo(torch.float32).tiny).log().sum()  # at most 87 a token
-    if chances.dtype == torch.float32:
-        chances[wanted] -= 1
-    else:  # bf16 rounds a confident probability to 1, but keeps the others, which sum to the same difference
-        chances[wanted] = chances.new_zeros(())
-        chances[wanted] = -chances.sum(1)
-    if is_fp16:
-        logits.copy_(chances.mul_(scale))
-    return loss, 1.0 if is_fp16 else scale
-
-
-def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, scale: float) -> None:
-    if total.dtype == grad.dtype:
-        total.addmm_(grad.T, inputs, alpha=scale)
-        return
+def add_weight_gradient(total: Tensor | None, grad: Tensor, inputs: Tensor) -> Tensor:
+    """`total + grad.T @ inputs`, in fp32 and in place."""
+    if grad.dtype == torch.float32:
+        return grad.T @ inputs if total is None else total.addmm_(grad.T, inputs)
+    if total is None:
+        total = grad.new_zeros(grad.shape[1], inputs.shape[1], dtype=torch.float32)
     size = CPU_VOCABULARY_ROWS if total.is_cpu else len(total)  # each piece is widened to fp32 while in the cache
     for piece, columns in zip(total.split(size), grad.split(size, dim=1), strict=True):
-        piece.add_(columns.T @ inputs, alpha=scale)
+        piece.add_(columns.T @ inputs)
+    return total
 
 
-class FusedLoss(torch.autograd.Function):
-    """The gradients are computed in the forward pass, while each chunk of logits is at hand."""
+def losses_and_gradients(
+    operands: list[Any], loss: TokenLoss, weights: Tensor, wanted: tuple[bool, ...]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each token's loss, and the gradients of their weighted sum for the hidden states, the matrix and the bias."""
+    hidden, matrix, bias = operands
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    grad_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
+    grad_matrix, grad_bias = None, torch.zeros_like(bias, dtype=torch.float32) if wanted[2] else None
+    with torch.autocast(hidden.device.type, enabled=False):  # each device's autocast has other rules
+        for tokens, logits in logits_in_chunks(hidden, matrix, bias):
+            losses[tokens], grad = loss.with_gradient(logits, tokens)
+            factors = weights[tokens, None]  # applied to the narrow side of each product, where they cost nothing
+            if hidden.dtype == torch.float16:  # which holds the gradient only once it is scaled
+                grad, factors = grad.mul_(factors), torch.ones_like(factors)
+            grad = grad.to(hidden.dtype)
+            if grad_hidden is not None:
+                grad_hidden[tokens] = matmul(grad, matrix) * factors
+            if wanted[1]:
+                grad_matrix = add_weight_gradient(grad_matrix, grad, (hidden[tokens] * factors).to(grad.dtype))
+            if grad_bias is not None:
+                grad_bias += (factors.T.to(grad.dtype) @ grad)[0]
+            del logits, grad  # so that the next chunk can have their memory
+    return losses, [grad_hidden, grad_matrix, grad_bias]
+
+
+def as_computed(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
+    dtype = compute_dtype(weight)
+    return [None if operand is None else operand.to(dtype) for operand in (hidden, weight, bias)]
+
+
+class EachToken(torch.autograd.Function):
+    """The weights arrive with the backward pass, which computes the logits again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: float, in_place: bool
-    ) -> Tensor:
-        _, for_weight, for_bias = ctx.needs_input_grad[:3]
-        if for_weight and in_place and weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        grad_weight = (weight.grad if in_place else torch.zeros_like(weight)) if for_weight else None
-        grad_bias = torch.zeros_like(bias) if for_bias and bias is not None else None
-        grad_hidden, total = torch.empty_like(hidden), hidden.new_zeros((), dtype=torch.float32)
-        dtype = compute_dtype(weight)
-        inputs, matrix = hidden.to(dtype), weight.to(dtype)
-        with torch.autocast(weight.device.type, enabled=False):  # each device's autocast has other rules
-            for rows, logits in logits_in_chunks(inputs, matrix, None if bias is None else bias.to(dtype)):
-                loss, factor = turn_into_gradient(logits, targets[rows], scale)
-                total += loss
-                grad_hidden[rows] = matmul(logits, matrix).float() * factor
-                if grad_weight is not None:
-                    add_weight_gradient(grad_weight, logits, inputs[rows], factor)
-                if grad_bias is not None:
-                    grad_bias.add_(logits.sum(0), alpha=factor)
-                del logits  # so that the next chunk can have its memory
-        ctx.gradients = grad_hidden, None if in_place else grad_weight, grad_bias
-        return total * scale
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: TokenLoss) -> Tensor:
+        operands, ctx.loss = as_computed(hidden, weight, bias), loss
+        ctx.save_for_backward(*operands)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return torch.cat([loss.of(logits.float(), tokens) for tokens, logits in logits_in_chunks(*operands)])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None, None
+        _, gradients = losses_and_gradients(ctx.saved_tensors, ctx.loss, upstream, ctx.needs_input_grad)
+        return *gradients, None
 
 
-def fused_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, scale: float, in_place: bool) -> Tensor:
-    """`scale` times the summed cross-entropy.
+class WeightedSum(torch.autograd.Function):
+    """The weights are known, so the gradients are computed while each chunk of logits is at hand."""
 
-    With `in_place`, the output layer's gradient goes straight into its `.grad`, which saves several passes over the
-    largest matrix; the caller must then call `backward` on the result as it is.
-    """
-    return FusedLoss.apply(hidden, head.weight, head.bias, targets, scale, in_place)
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: TokenLoss, weights: Tensor
+    ) -> Tensor:
+        operands = as_computed(hidden, weight, bias)
+        losses, ctx.gradients = losses_and_gradients(operands, loss, weights, ctx.needs_input_grad)
+        return (losses * weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients
+        if not (upstream.is_cpu and upstream == 1):  # a GPU would have to wait for the answer
+            gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
+        return *gradients, None, None
 
 
-def token_scores(logits: Tensor, targets: Tensor, accuracy: bool) -> Tensor:
-    """For each row, its loss and whether the target ranks first."""
-    losses = -torch.log_softmax(logits.float(), 1).gather(1, targets[:, None])[:, 0]
-    return torch.stack([losses, logits.argmax(1) == targets if accuracy else torch.zeros_like(losses)], 1)
+def fused_token_losses(hidden: Tensor, head: nn.Linear, loss: TokenLoss) -> Tensor:
+    return EachToken.apply(hidden, head.weight, head.bias, loss)
 
 
-def fused_token_scores(hidden: Tensor, head: nn.Linear, targets: Tensor, accuracy: bool) -> Tensor:
-    dtype = compute_dtype(head.weight)
-    chunks = logits_in_chunks(
-        hidden.to(dtype), head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
-    )
-    return torch.cat([token_scores(logits, targets[rows], accuracy) for rows, logits in chunks])
+def fused_weighted_sum(hidden: Tensor, head: nn.Linear, loss: TokenLoss, weights: Tensor) -> Tensor:
+    # In fp16 the gradients need the loss scale, which only the backward pass knows.
+    if torch.is_grad_enabled() and compute_dtype(head.weight) != torch.float16 and not weights.requires_grad:
+        return WeightedSum.apply(hidden, head.weight, head.bias, loss, weights)
+    return (fused_token_losses(hidden, head, loss) * weights).sum()

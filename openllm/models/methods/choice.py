@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from openllm.hub.model_files import locate
 from openllm.messages import UserError
 from openllm.models.interface import LanguageModel
-from openllm.settings.asked import Settings
+from openllm.settings import ModelSettings
 
 
-def apply_method(model: LanguageModel, settings: Settings) -> Any:
-    """Leaves `requires_grad` on the weights to train. For LoRA, returns peft's handle on the adapter."""
-    adapter = None
+def apply_method(model: LanguageModel, settings: ModelSettings) -> None:
+    """Leaves `requires_grad` on the weights to train."""
     if settings.method == "freeze":
         trained = named_modules(model, settings.train_modules) or last_layers(model, settings.train_layers)
         model.requires_grad_(False)
@@ -24,13 +23,13 @@ def apply_method(model: LanguageModel, settings: Settings) -> Any:
         from openllm.models.methods import adapters
 
         torch.manual_seed(settings.seed)
-        adapter = (
-            adapters.attach(model, locate(settings.adapter)) if settings.adapter else adapters.create(model, settings)
-        )
+        if settings.adapter:
+            adapters.attach(model, locate(settings.adapter))
+        else:
+            adapters.create(model, settings)
     if model.origin.added_tokens or (settings.method == "lora" and settings.lora_embeddings):
         model.embedding().requires_grad_()
         model.head().requires_grad_()
-    return adapter
 
 
 def trained_weights(model: LanguageModel) -> dict[str, nn.Parameter]:

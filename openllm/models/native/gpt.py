@@ -121,7 +121,8 @@ class GPTModel(nn.Module):
 
     def get_num_params(self, non_embedding: bool = False) -> int:
         embeddings = self.transformer.wte.weight.numel() + self.transformer.wpe.weight.numel()
-        return sum(parameter.numel() for parameter in self.parameters()) - embeddings * non_embedding
+        total = sum(parameter.numel() for parameter in self.parameters())
+        return total - embeddings if non_embedding else total
 
 
 def embedding(count: int, width: int) -> nn.Embedding:

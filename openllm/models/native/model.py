@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from openllm.data.windows import Sequence
+from openllm.data.windows import Rows, windows_in
 from openllm.models.interface import LanguageModel, Origin
 from openllm.models.kernels import attention
 from openllm.models.native import layouts
@@ -25,16 +25,14 @@ class NativeModel(LanguageModel):
         self.is_openllm = "config.json" not in origin.model_files  # else it is GPT-2
         self.compiled = False
 
-    def states(self, sequences: list[Sequence]) -> Tensor:
-        config, device = self.network.config, self.network.transformer.ln_f.weight.device
-        inputs = [window.inputs for sequence in sequences for window in sequence]
-        ids = to_device(np.concatenate(inputs), device)
-        positions = to_device(np.concatenate([np.arange(len(document)) for document in inputs]), device)
-        rows = [[len(window.inputs) for window in sequence] for sequence in sequences]
+    def hidden(self, rows: Rows) -> Tensor:
+        config, inputs = self.network.config, [window.inputs for window in windows_in(rows)]
+        ids = to_device(np.concatenate(inputs), self.device)
+        positions = to_device(np.concatenate([np.arange(len(document)) for document in inputs]), self.device)
+        lengths = [[len(window.inputs) for window in row] for row in rows]
         dropout = config.dropout if self.training else 0
-        attend = attention.for_device(rows, device, config.n_embd // config.n_head, dropout, self.compiled)
-        hidden = self.network.transformer(ids, positions, [attend] * config.n_layer)
-        return hidden if self.fuses() else self.head()(hidden)
+        attend = attention.for_device(lengths, self.device, config.n_embd // config.n_head, dropout, self.compiled)
+        return self.network.transformer(ids, positions, [attend] * config.n_layer)
 
     def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
         start = len(ids) - 1 if cache else 0

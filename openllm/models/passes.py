@@ -1,0 +1,38 @@
+"""Work that needs no gradients, split into passes that fit in memory and shared among the processes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from openllm.data.windows import Rows, Window, pack, windows_in
+from openllm.models.interface import LanguageModel
+from openllm.system import cluster
+
+
+@dataclass
+class Passes:
+    """A pass holds no more tokens than `sequences` of `length` do, or else one longer window alone."""
+
+    length: int
+    sequences: int
+
+    @torch.no_grad()
+    def measure(self, model: LanguageModel, windows: list[Window], work: Callable[[Rows], Tensor]) -> list[np.ndarray]:
+        """`work` gives an entry for each scored token. Every process gets those of each window."""
+        model.eval()
+        long = [[window] for window in windows if window.size > self.length]
+        packed = pack((window for window in windows if window.size <= self.length), self.length)
+        place = {id(window): at for at, window in enumerate(windows)}
+        mine: dict[int, np.ndarray] = {}
+        for rows in cluster.my_share(long, 1) + cluster.my_share(packed, self.sequences):
+            # A sharded model needs every process in every pass.
+            members = windows_in(rows) or [min(windows, key=lambda window: window.size)]
+            found = model(partial(work, rows or [members])).cpu().double().split([it.scored for it in members])
+            if rows:
+                mine |= {place[id(window)]: entries.numpy() for window, entries in zip(members, found, strict=True)}
+        everyone = {at: entries for part in cluster.from_all(mine) for at, entries in part.items()}
+        return [everyone[place[id(window)]] for window in windows]

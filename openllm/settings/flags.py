@@ -1,0 +1,41 @@
+"""What sort each setting is, and its value as command-line arguments."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, get_args, get_origin
+
+from openllm.settings.asked import Settings, declared, names_in_order
+from openllm.settings.declaration import Opens, flag
+
+
+def settings_that_open(kind: Opens) -> tuple[str, ...]:
+    return tuple(name for name in names_in_order() if declared(name).opens == kind)
+
+
+MODEL_SETTINGS, DATA_SETTINGS = settings_that_open("model"), settings_that_open("data")
+READING_SETTINGS = ("data", "split_on", "text_column", "encoding", "max_documents", "dedupe", "stream_above_mb")
+PAIR_SETTINGS = ("prompt_column", "response_column", "chat_template", "row_formats", "format_file")
+
+
+def kind_of(name: str) -> Literal["switch", "list", "mapping", "choice", "number", "text"]:
+    """Which sort of flag, or of control, a setting needs."""
+    annotation = Settings.model_fields[name].annotation
+    origin, members = get_origin(annotation), {annotation, *get_args(annotation)}
+    if origin in (tuple, dict, Literal):
+        return "list" if origin is tuple else "mapping" if origin is dict else "choice"
+    return "switch" if annotation is bool else "number" if members & {int, float} else "text"
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """The command-line arguments that give these settings."""
+    arguments = []
+    for name, value in values.items():
+        items = value if isinstance(value, list | tuple) else [json.dumps(value) if isinstance(value, dict) else value]
+        words = [str(item) for item in items if item is not None]
+        if isinstance(value, bool):
+            arguments.append(flag(name if value else f"no_{name}"))
+        elif any(word.startswith("-") for word in words):
+            arguments += [f"{flag(name)}={word}" for word in words]
+        elif words:
+            arguments += [flag(name), *words]
+    return arguments

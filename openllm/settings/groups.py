@@ -1,0 +1,165 @@
+"""The settings, in a group for each part of the program. A part takes its own group, and so can read no other."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+import webencodings
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat
+
+from openllm.settings.declaration import section
+
+DEFAULT_DATA = "lemms/openllm-training-data"
+SIZES = ("small", "medium", "large")
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names or [])]
+
+base_ = section("Base")
+scratch = section("New model", base="scratch")
+data_ = section("Data")
+pairs = section("Pairs and templates")
+held_out = section("Evaluation and forgetting")
+method_ = section("Method")
+freeze = section("Method", method="freeze")
+lora = section("Method", method="lora")
+training = section("Training")
+saving = section("Saving and publishing")
+hardware = section("Hardware")
+command_line = section("Command line only")
+
+
+class SharedSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    seed: int = training(0, "Seed of the data order and of all randomness", ge=0, lt=2**32)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class ModelSettings(SharedSettings):
+    base: str = base_(
+        "small", "small, medium, large, OWNER/NAME[@REVISION], a folder, scratch or demo", min_length=1, opens="model"
+    )
+    tokenizer: str | None = base_(None, "Another repo or folder to take the tokenizer from", opens="model")
+    add_tokens: int = base_(0, "Pieces to learn from the data and add to an OpenLLM base's vocabulary", ge=0, le=10**6)
+    rope_scaling: Literal["none", "linear", "yarn"] = base_("none", "Stretch a base's rotary positions")
+    rope_factor: float = base_(2.0, "How many times longer RoPE scaling makes the context", gt=1)
+
+    size: Literal["small", "medium", "large"] = scratch("small", "The shape of a new model")
+    vocab_size: int = scratch(32_000, "Tokens of a new tokenizer; fewer if the text supports no more", ge=300, le=10**6)
+    width: int | None = scratch(None, "Embedding width, in place of the size's", ge=1)
+    depth: int | None = scratch(None, "Number of layers, in place of the size's", ge=1)
+    heads: int | None = scratch(None, "Attention heads, in place of the size's", ge=1)
+    context: int | None = scratch(None, "Longest sequence, in place of the size's", ge=8)
+
+    method: Literal["full", "freeze", "lora"] = method_("full", "Train every weight, some layers, or an adapter")
+    train_layers: int = freeze(2, "Train this many of the last layers", ge=1)
+    train_modules: Names = freeze((), "Train the modules with these names instead, such as mlp or ln_f")
+    lora_rank: int = lora(16, "Rank of the adapter", ge=1)
+    lora_alpha: float = lora(32, "The adapter's output is scaled by alpha over the rank", gt=0)
+    lora_dropout: float = lora(0.0, "Dropout on the adapter's input", ge=0, lt=1)
+    lora_targets: Names = lora((), "Names of the modules to adapt; by default every linear layer but the output")
+    lora_embeddings: bool = lora(False, "Train the token embeddings and the output layer too")
+    rslora: bool = lora(False, "Scale by alpha over the square root of the rank (rsLoRA)")
+    dora: bool = lora(False, "Learn each weight's magnitude apart from its direction (DoRA)")
+    adapter: str | None = lora(None, "An earlier adapter to train further; it keeps its own shape", opens="model")
+    merge: bool = lora(False, "Publish the merged model in place of the adapter")
+    quantize: Literal["none", "8bit", "4bit"] = lora("none", "Hold the frozen base in fewer bits")
+    neftune_alpha: float = method_(0.0, "Strength of the noise on the embeddings (NEFTune); 5 is usual", ge=0)
+
+    dropout: float = training(0.0, "Dropout in the model", ge=0, lt=1)
+    device: str = hardware("auto", "auto, cpu, mps, cuda or cuda:N", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16"] = hardware(
+        "auto", "auto is bf16 or else fp16 on CUDA, and fp32 elsewhere; fastest also takes bf16 on a CPU that has it"
+    )
+    gradient_checkpointing: bool = hardware(False, "Recompute activations: less memory, more time")
+    compile: Literal["auto", "on", "off"] = hardware("auto", "auto compiles the layers for long runs on CUDA")
+    parallel: Literal["ddp", "fsdp"] = hardware("ddp", "With several processes, copy the model to each or shard it")
+
+    trust_remote_code: bool = command_line(False, "Let the base's repo run its own Python code")
+
+    @property
+    def is_new(self) -> bool:
+        return self.base == "scratch"
+
+
+class DataSettings(SharedSettings):
+    data: Names = data_(
+        (DEFAULT_DATA,),
+        "Files, folders, sample, or Hub datasets as OWNER/NAME[:CONFIG[:SPLIT]][@REVISION]",
+        opens="data",
+    )
+    data_weights: tuple[PositiveFloat, ...] = data_((), "Each source's weight in tokens; by default, its size")
+    split_on: Literal["file", "paragraph", "line"] = data_("file", "What a document is in a text file")
+    text_column: str = data_("text", "The column that holds the text in a table")
+    encoding: str = data_("utf-8", "Encoding of files that have no byte-order mark")
+    max_documents: int | None = data_(None, "Read no more documents than this", ge=1)
+    dedupe: bool = data_(False, "Remove exact repeats of a document")
+    stream_above_mb: float = data_(64, "A larger Hub dataset is streamed; a smaller one is read whole first", ge=0)
+
+    stage: Literal["auto", "pretrain", "sft"] = pairs("auto", "What is learned; by default, what the data implies")
+    prompt_column: str | None = pairs(None, "The column of prompts, which are read but not scored")
+    response_column: str | None = pairs(None, "The column of responses, which are scored")
+    chat_template: bool = pairs(False, "Render pairs, or a messages column, with the tokenizer's chat template")
+    row_formats: dict[str, str] = pairs({}, 'Templates for rows, as JSON: {"question,answer": "%question% %answer%"}')
+
+    eval_data: Names = held_out((), "Held-out text, never trained on; by default it is cut from the data", opens="data")
+    eval_fraction: float | None = held_out(
+        None, "Share to hold out; by default 5%, down to 1% of large data", gt=0, lt=1
+    )
+    eval_tokens: int | None = held_out(None, "Most tokens that an evaluation scores of each set", ge=1)
+    replay_data: Names = held_out((), "Earlier material to mix in, so that the model keeps what it knew", opens="data")
+    replay_fraction: float | None = held_out(None, "Share of the tokens that is replay; by default 0.25", ge=0, lt=1)
+    retain_data: Names = held_out(
+        (), "Text on which forgetting is measured; by default it is cut from the replay", opens="data"
+    )
+    format_file: str | None = command_line(None, "A JSON file of row formats", opens="file")
+
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self.prompt_column or self.chat_template)
+
+    @property
+    def codec(self) -> Any:
+        try:
+            b" ".decode(self.encoding, "ignore")
+        except LookupError:  # unknown to Python, or not an encoding of text
+            return None
+        return webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
+
+
+class OptimizerSettings(SharedSettings):
+    optimizer: Literal["adamw", "adafactor"] = training("adamw", "adafactor keeps almost no state, to save memory")
+    weight_decay: float = training(0.01, "Decay, on matrices only", ge=0)
+    clip: float = training(1.0, "Largest gradient norm; 0 turns clipping off", ge=0)
+    loraplus_ratio: float = lora(1.0, "Learning rate of the B matrices over that of the A matrices (LoRA+)", gt=0)
+
+
+class RunSettings(SharedSettings):
+    preset: Literal["plain", "fast"] = training("plain", "fast sets whatever you leave unset for a good model soonest")
+    steps: int = training(1000, "Optimizer steps", ge=1)
+    epochs: float | None = training(None, "Passes over the data, in place of steps", gt=0)
+    minutes: float | None = training(None, "Time budget, in place of steps", gt=0)
+    learning_rate: PositiveFloat | Literal["auto"] = training(3e-4, "Peak rate, or auto to pick it by short trials")
+    batch_size: int = training(4, "Sequences per pass, in each process", ge=1)
+    accumulation: int = training(4, "Passes per step", ge=1)
+    seq_len: int | None = training(None, "Tokens per sequence; by default 512, or the base's context if less", ge=8)
+    warmup_steps: int | None = training(None, "By default 50, or a tenth of a run under 500 steps", ge=0)
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = training("cosine", "How the rate falls after warmup")
+    eval_every: int = held_out(100, "Steps between evaluations", ge=1)
+    patience: int | None = held_out(None, "End early after this many evaluations without a new best", ge=1)
+
+    push_to: str | None = saving(None, "OWNER/NAME, or auto; by default nothing is uploaded")
+    public: bool = saving(False, "Make a new repo public")
+    overwrite: bool = saving(False, "Replace another model that the repo holds")
+    backup_data: bool = saving(False, "Keep local data in a private dataset repo, so that the Hub alone can resume")
+    save_every: int = saving(100, "Steps between checkpoints", ge=1)
+    save_minutes: float = saving(5, "Longest time between checkpoints", gt=0)
+    upload_minutes: float = saving(3, "Shortest time between checkpoint uploads", ge=0)
+    log_every: int = saving(10, "Steps between lines of train.log", ge=1)
+    report_to: Literal["none", "tensorboard", "trackio"] = saving("none", "Send the metrics to a tracker too")
+
+    output: str | None = command_line(None, "The run folder; by default a new one under runs/", opens="file")
+
+
+def repo_of_size(size: str) -> str:
+    return f"lemms/openllm-{size}-extended-7k"

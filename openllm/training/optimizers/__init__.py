@@ -1,0 +1,1 @@
+"""Each optimizer owns its state, its step and its need for memory, so the learner has no branch for any."""

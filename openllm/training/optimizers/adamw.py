@@ -1,0 +1,30 @@
+"""AdamW, by torch's fused kernel."""
+
+import torch
+from torch import Tensor
+
+from openllm.settings import OptimizerSettings
+from openllm.system import cluster
+from openllm.training.optimizers.interface import Optimizer, Weights
+
+BETAS, EPS = (0.9, 0.95), 1e-8
+
+
+class AdamW(Optimizer):
+    def __init__(self, weights: Weights, settings: OptimizerSettings) -> None:
+        super().__init__(weights, settings)
+        self.inner = torch.optim.AdamW(self.groups(), lr=0.0, betas=BETAS, eps=EPS, fused=True)
+
+    def state_bytes(self) -> int:
+        return 2 * self.gradient_bytes()
+
+    def step_divided(self, divisor: Tensor, is_bad: Tensor) -> None:
+        if divisor.is_mps or any(map(cluster.is_sharded, self.weights.values())):
+            super().step_divided(divisor, is_bad)
+            return
+        # As for a loss scaler, the kernel divides and skips by itself, which saves a pass and a wait.
+        vars(self.inner).update(grad_scale=divisor, found_inf=is_bad.float())
+        self.inner.step()
+
+
+OPTIMIZER = AdamW

@@ -1,0 +1,88 @@
+"""What the learner asks of an optimizer."""
+
+import importlib
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from openllm.settings import OptimizerSettings
+from openllm.system import cluster
+
+Weights = dict[str, nn.Parameter]
+PLAIN_NUMBER = "number:"  # marks state that is not a tensor
+
+
+class Optimizer(ABC):
+    inner: torch.optim.Optimizer
+
+    def __init__(self, weights: Weights, settings: OptimizerSettings) -> None:
+        self.weights, self.settings = weights, settings
+
+    @abstractmethod
+    def state_bytes(self) -> int:
+        """Once it has stepped. Until then it holds nothing."""
+
+    def gradient_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights.values())
+
+    def before_step(self, steps_done: int) -> None:
+        return
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Each has a `rate_scale`, by which its rate differs from the schedule's."""
+        grouped: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for name, weight in self.weights.items():
+            decay = self.settings.weight_decay if weight.dim() >= 2 else 0.0
+            scale = self.settings.loraplus_ratio if "lora_B" in name else 1.0
+            grouped.setdefault((decay, scale), []).append(weight)
+        return [{"params": it, "weight_decay": decay, "rate_scale": scale} for (decay, scale), it in grouped.items()]
+
+    def gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
+    def step(self, rate: float, loss: Tensor) -> Tensor:
+        """Clip and step, unless the loss or the gradient is not finite. Returns the gradient's norm."""
+        norm = cluster.whole(torch.nn.utils.get_total_norm(self.gradients())).float()
+        for group in self.inner.param_groups:
+            group["lr"] = rate * group["rate_scale"]
+        divisor = ((norm + 1e-6) / (self.settings.clip or math.inf)).clamp(min=1)
+        self.step_divided(divisor, is_bad=~(norm + loss).isfinite())
+        self.zero_grad()
+        return norm
+
+    def step_divided(self, divisor: Tensor, is_bad: Tensor) -> None:
+        if is_bad:
+            return
+        if (number := divisor.item()) > 1:
+            for gradient in self.gradients():
+                gradient.div_(number)
+        self.inner.step()
+
+    def zero_grad(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state by the weights' names, so that any engine can load it."""
+        flat = {}
+        for name, weight in self.weights.items():
+            for key, value in self.inner.state.get(weight, {}).items():
+                if isinstance(value, Tensor):
+                    flat[f"{name}/{key}"] = value
+                else:
+                    flat[f"{name}/{PLAIN_NUMBER}{key}"] = torch.tensor(value)
+        return flat
+
+    def load_tensor(self, path: str, tensor: Tensor) -> None:
+        name, _, key = path.rpartition("/")
+        weight = self.weights[name]
+        value = tensor.item() if key.startswith(PLAIN_NUMBER) else cluster.laid_out_like(tensor, weight)
+        self.inner.state[weight][key.removeprefix(PLAIN_NUMBER)] = value
+
+
+def make_optimizer(weights: Weights, settings: OptimizerSettings) -> Optimizer:
+    """An optimizer is `OPTIMIZER` in the file of its name."""
+    return importlib.import_module(f"openllm.training.optimizers.{settings.optimizer}").OPTIMIZER(weights, settings)
