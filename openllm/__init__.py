@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from openllm.models.native.gpt import GPTConfig, GPTModel, create_model
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = ["GPTConfig", "GPTModel", "create_model"]
 
 

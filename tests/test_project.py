@@ -13,6 +13,7 @@ from typing import get_args
 import pytest
 import yaml
 
+from openllm.cli.parser import make_parser
 from openllm.settings import PRESETS, Settings, flag
 from openllm.settings.asked import declared, names_in_order
 from openllm.settings.flags import as_flags, kind_of
@@ -92,6 +93,16 @@ def test_the_docs_name_real_files_and_flags():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
+    [commands] = (action.choices for action in make_parser()._actions if action.choices)
+    ours = {word for parser in commands.values() for action in parser._actions for word in action.option_strings}
+    for page in (*PAGES, *ROOT.glob("openllm/**/*.py")):
+        text = page.read_text()
+        if page.suffix == ".py":
+            text = " ".join(re.findall(r'"[^"\n]* --[^"\n]*"', text))  # the flags that messages name
+        text = re.sub(
+            r"(torchrun .*? -m openllm|(python -m benchmarks|pip install|llama-\w+ |ollama )[^`\n]*)", "", text
+        )
+        assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9]", text)) - ours <= {"--no"}, page
     tree = (ROOT / "docs/architecture.md").read_text()
     assert [path.name for path in ROOT.glob("openllm/**/[a-z]*.py") if not re.search(rf"\b{path.stem}\b", tree)] == []
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from openllm.data.reading import limits
 from openllm.messages import UserError
@@ -17,11 +17,19 @@ class Passage(NamedTuple):
     text: str
     before: str | None = None  # how the previous piece of the same document ended
     ends: bool = True  # whether the document ends here
-    prompt: str | list[dict[str, str]] | None = None  # read but not scored: a text, or a conversation's earlier turns
+    prompt: str | list[dict[str, Any]] | None = None  # what comes before a response: a text, or a conversation's turns
+    details: dict[str, Any] | None = None  # whatever else its row says, such as tools, a label or another response
+    path: str | None = None  # the file that it comes from
 
     @property
     def is_whole(self) -> bool:
         return self.before is None and self.ends
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What its fingerprint covers. Stored runs depend on it: a new field joins only where it is not None."""
+        first_release = self.text, self.before, self.ends, self.prompt
+        return first_release if self.details is None else (*first_release, self.details)
 
 
 def cut_point(text: str, start: int, size: int) -> int:

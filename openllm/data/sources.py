@@ -82,7 +82,7 @@ class Spool:
         """Returns a digest of the passages, if there were any."""
         digest, group, size, parts_before = xxhash.xxh3_64(), [], 0, len(self.parts)
         for passage in passages:
-            group.append(tuple(passage))
+            group.append(passage)
             size += len(passage.text)
             if size >= PART_CHARACTERS:
                 digest.update(self._write(group, size))
@@ -92,12 +92,13 @@ class Spool:
         self.file.flush()
         return digest.hexdigest() if len(self.parts) > parts_before else None
 
-    def _write(self, group: list[tuple], characters: int) -> bytes:
-        content = orjson.dumps(group)
+    def _write(self, group: list[Passage], characters: int) -> bytes:
+        """Returns what the fingerprint covers."""
+        content = orjson.dumps(list(map(tuple, group)))
         self.parts.append(partial(self._read, self.file.tell(), len(content)))
         self.file.write(content)
         self.characters += characters
-        return content
+        return orjson.dumps([passage.identity for passage in group])
 
     def _read(self, offset: int, size: int) -> Iterator[Passage]:
         return map(Passage._make, orjson.loads(os.pread(self.file.fileno(), size, offset)))
@@ -136,7 +137,7 @@ def next_document(passages: Iterator[Passage]) -> list[Passage]:
 
 
 def digest_of(passage: Passage) -> int:
-    return xxhash.xxh3_64_intdigest(orjson.dumps(tuple(passage)))
+    return xxhash.xxh3_64_intdigest(orjson.dumps(passage.identity))
 
 
 def without_repeats(shard: Shard, reading: Reading, skipped: Counter[str]) -> list[Part]:

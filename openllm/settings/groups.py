@@ -30,6 +30,13 @@ class SharedSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     seed: int = training(0, "Seed of the data order and of all randomness", ge=0, lt=2**32)
+    as_release: Literal["1.1", "1.0"] = training(
+        "1.1", "Read, hold out and train as this release did; settings that 1.0 stored say 1.0"
+    )
+
+    @property
+    def is_as_first_release(self) -> bool:
+        return self.as_release == "1.0"
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

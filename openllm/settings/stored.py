@@ -11,7 +11,8 @@ from openllm.system.formats import Format
 
 
 def from_version_1(values: dict[str, Any]) -> dict[str, Any]:
-    """It did not say what was derived. A warmup that is just what the steps would give most likely was."""
+    values.setdefault("as_release", "1.0")
+    # It did not say what was derived. A warmup that is just what the steps would give most likely was.
     steps, warmup = values.get("steps"), values.get("warmup_steps")
     if isinstance(steps, int) and warmup == default_warmup(steps):
         values["derived"] = {"warmup_steps": {"from": None, "to": warmup}}

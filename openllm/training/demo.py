@@ -24,6 +24,7 @@ BASE = Settings(
     accumulation=1,
     learning_rate=5e-3,
     schedule="wsd",
+    as_release="1.0",  # the runs of that release on this base must find the same tokenizer
 )
 
 

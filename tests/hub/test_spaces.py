@@ -92,7 +92,7 @@ def test_a_space_that_may_not_pause_itself_says_so_before_and_after(hub, signed_
     (run := Run.new()).save(Settings(), Record())
     run.update_status(status="Completed", published=True)
     caretaker.pause_if_done(run, signed_in)
-    assert "still billing" in run.status()["warnings"][0]
+    assert "still billing" in run.stored_status()["warnings"][0]
     monkeypatch.setenv("HF_TOKEN", "write-alice")
     assert "pause" not in caretaker.outlook(identify(signed_in), Settings(), uploads=False)
 

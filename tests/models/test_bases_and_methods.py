@@ -146,6 +146,27 @@ def test_adapters_train_further_and_merge_in_order(cli, train, families, family)
     assert "does not fit" in cli.fails("merge", "--base", other, "--adapter", "first/model", "--output", "wrong")
 
 
+def test_each_lora_variant_does_what_it_says(cli, job, families):
+    def first_step(*flags):
+        arguments = [*job, "--base", families("llama"), "--method", "lora", "--lora-rank", 4, "--warmup-steps", 0]
+        run = cli("train", *arguments, "--steps", 1, "--clip", 0, *flags)["output"]
+        weights = safetensors.torch.load_file(Path(run, "model/adapter_model.safetensors"))
+        largest_b = max(weight.abs().max().item() for name, weight in weights.items() if "lora_B" in name)
+        return largest_b, losses(run)[1]["grad_norm"], weights
+
+    # B starts at zero, so AdamW's first step moves it by its rate, and its gradient is in proportion to the scale.
+    step, gradient, plain = first_step()
+    assert step == pytest.approx(3e-3, rel=1e-3)
+    assert first_step("--loraplus-ratio", 4)[0] == pytest.approx(4 * step, rel=1e-3)
+    assert first_step("--rslora")[1] == pytest.approx(4**0.5 * gradient, rel=1e-4)
+    assert first_step("--lora-alpha", 8)[1] == pytest.approx(gradient / 4, rel=1e-4)
+    name = "base_model.model.model.layers.0.mlp.up_proj.lora_magnitude_vector"
+    lengths = fixtures.plain_model(families("llama")).model.layers[0].mlp.up_proj.weight.norm(dim=1)
+    assert name not in plain and (first_step("--dora")[2][name] - lengths).abs().max().item() == pytest.approx(
+        3e-3, rel=0.01
+    )
+
+
 def test_pairs_are_scored_on_the_response_and_its_eos(cli, families, pairs):
     model, tokenizer = (
         fixtures.plain_model(families("llama")),

@@ -21,6 +21,7 @@ from openllm.system.device import check_room_to_train
 PREFIX = "base_model.model."
 # GPT-2's adapters are the same on its Conv1D and on our Linear; peft corrects this flag for either.
 warnings.filterwarnings("ignore", message="fan_in_fan_out is set")
+warnings.filterwarnings("ignore", message=".*a tied layer is part of the adapter")  # which `wrap` refuses
 
 
 @dataclass
