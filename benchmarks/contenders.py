@@ -13,25 +13,34 @@ import torch
 from benchmarks import corpora
 from openllm.data.stream import Step
 from openllm.data.windows import Example, Window
+from openllm.models.generate import Sampling, ready_to_sample, sample
 from openllm.models.kernels.matmul import matmul
 from openllm.models.load import load_base
 from openllm.objectives.next_token import NextToken
 from openllm.runs.folder import Record
 from openllm.settings import Settings
 from openllm.system import device as devices
-from openllm.training.assembly import set_up_for_training
+from openllm.training.assembly import assemble, set_up_for_training
 from openllm.training.learner import Learner
 from openllm.training.prepare import prepare
 from openllm.training.resources import fitting_passes
 
-LENGTH, VOCABULARY = 512, 32_000
+LENGTH, VOCABULARY, LORA_RANK = 512, 32_000, 16
+SAMPLED_ROWS, SAMPLED_TOKENS = 32, 48
+LLAMA_IN_LITGPT = {
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_query_groups": "num_key_value_heads",
+    "n_embd": "hidden_size",
+    "intermediate_size": "intermediate_size",
+}
 PEERS_FOLDER = Path(__file__).parents[1] / ".peers"
 Stepper = Callable[[], float]  # takes a step, and returns its tokens
 
 
 class Turns:
-    def __init__(self, base: str, text: str, batch: int, compiled: bool) -> None:
-        self.base, self.text, self.batch, self.compiled = base, text, batch, compiled
+    def __init__(self, base: str, text: str, batch: int, compiled: bool, method: str) -> None:
+        self.base, self.text, self.batch, self.compiled, self.method = base, text, batch, compiled, method
         self.device = devices.choose_device("auto")  # every contender gets our threads and allocator settings
         self.dtype = devices.choose_dtype("auto", self.device)
         self.ids = np.random.default_rng(0).integers(4, VOCABULARY, (batch, LENGTH + 1))
@@ -54,7 +63,9 @@ class Turns:
 
     def plain_loop(self, model: torch.nn.Module, loss_of: Callable[[Any, torch.Tensor], torch.Tensor]) -> None:
         model, ids = model.to(self.device).train(), torch.tensor(self.ids, device=self.device)
-        optimizer = torch.optim.AdamW(model.parameters(), 3e-4, betas=(0.9, 0.95), fused=True)
+        optimizer = torch.optim.AdamW(
+            [it for it in model.parameters() if it.requires_grad], 3e-4, betas=(0.9, 0.95), fused=True
+        )
         forward = torch.compile(loss_of) if self.compiled else loss_of
 
         def step() -> float:
@@ -70,8 +81,8 @@ class Turns:
 
 
 def ours(turns: Turns, precision: str = "auto") -> None:
-    settings = Settings(base=turns.base, precision=precision, seq_len=LENGTH, batch_size=turns.batch)
-    model = load_base(settings).to(turns.device)
+    settings = Settings(base=turns.base, precision=precision, batch_size=turns.batch, method=turns.method)
+    model = assemble(load_base(settings, turns.device), settings, {}).to(turns.device)
     if turns.compiled:
         model.compile_layers()
     set_up_for_training(model, settings, turns.device, LENGTH)
@@ -80,10 +91,18 @@ def ours(turns: Turns, precision: str = "auto") -> None:
     turns.take(lambda: learner.step(batch, 3e-4)["tokens"])
 
 
-def transformers_loop(turns: Turns) -> None:
+def transformers_model(turns: Turns) -> Any:
+    import peft
+
     from benchmarks import recipes
 
-    turns.plain_loop(recipes.load(turns.base), lambda model, ids: model(ids[:, :-1], labels=ids[:, :-1]).loss)
+    model = recipes.load(turns.base)
+    lora = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
+    return peft.get_peft_model(model, lora) if turns.method == "lora" else model
+
+
+def transformers_loop(turns: Turns) -> None:
+    turns.plain_loop(transformers_model(turns), lambda model, ids: model(ids[:, :-1], labels=ids[:, :-1]).loss)
 
 
 def transformers_trainer(turns: Turns) -> None:
@@ -101,24 +120,28 @@ def transformers_trainer(turns: Turns) -> None:
     options = {"per_device_train_batch_size": turns.batch, "gradient_accumulation_steps": 1}
     options |= {"bf16": turns.dtype == torch.bfloat16, "fp16": turns.dtype == torch.float16}
     documents = turns.ids[:, :LENGTH].tolist()
-    recipes.trainer(recipes.load(turns.base), documents, TakeTurns(), torch_compile=turns.compiled, **options).train()
+    recipes.trainer(transformers_model(turns), documents, TakeTurns(), torch_compile=turns.compiled, **options).train()
 
 
 def litgpt(turns: Turns) -> None:
     sys.path.append(str(PEERS_FOLDER))
-    from litgpt import GPT, Config
+    import litgpt.lora
     from litgpt.utils import chunked_cross_entropy
 
-    shape = json.loads(Path(turns.base, "config.json").read_text())
-    # The nearest that it has to GPT-2: rotary positions, on a quarter of each head, in place of learned ones.
-    config = Config(
-        **{name: shape[name] for name in ("n_layer", "n_head", "n_embd")},
-        block_size=LENGTH,
-        padded_vocab_size=VOCABULARY,
-        parallel_residual=False,
-    )
-    model = GPT(config)
-    model.lm_head.weight = model.transformer.wte.weight
+    stored = json.loads(Path(turns.base, "config.json").read_text())
+    if stored["model_type"] == "llama":
+        shape = {ours: stored[theirs] for ours, theirs in LLAMA_IN_LITGPT.items()}
+        shape |= {"rotary_percentage": 1.0, "bias": False, "norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP"}
+    else:  # the nearest that it has to GPT-2: rotary positions, on a quarter of each head, in place of learned ones
+        shape = {name: stored[name] for name in ("n_layer", "n_head", "n_embd")}
+    shape |= {"block_size": LENGTH, "padded_vocab_size": stored["vocab_size"], "parallel_residual": False}
+    if turns.method == "lora":
+        targets = {f"lora_{name}": True for name in ("query", "key", "value", "projection", "mlp")}
+        model = litgpt.lora.GPT(litgpt.lora.Config(**shape, **targets, lora_r=LORA_RANK, lora_alpha=2 * LORA_RANK))
+        litgpt.lora.mark_only_lora_as_trainable(model)
+    else:
+        model = litgpt.GPT(litgpt.Config(**shape))
+    getattr(model.lm_head, "linear", model.lm_head).weight = model.transformer.wte.weight
     model.apply(model._init_weights)
     turns.plain_loop(model, lambda model, ids: chunked_cross_entropy(model(ids[:, :-1]), ids[:, 1:], chunk_size=0))
 
@@ -133,6 +156,21 @@ def baseline_on_text(turns: Turns) -> None:
 
     documents = recipes.encode(turns.base, corpora.paragraphs(Path(turns.text).read_text()))
     turns.take(recipes.Baseline(turns.base, documents, 1000, str(turns.device)).step)
+
+
+def ours_sampling(turns: Turns) -> None:
+    model, prompts = load_base(Settings(base=turns.base)).to(turns.device), [[0]] * SAMPLED_ROWS
+    with ready_to_sample(model, SAMPLED_ROWS):
+        turns.take(lambda: sum(map(len, sample(model, prompts, Sampling(SAMPLED_TOKENS, temperature=1), stops=()))))
+
+
+def transformers_sampling(turns: Turns) -> None:
+    from benchmarks import recipes
+
+    model = recipes.load(turns.base).to(turns.device).eval()
+    prompts = torch.zeros(SAMPLED_ROWS, 1, dtype=torch.long, device=turns.device)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": SAMPLED_TOKENS, "eos_token_id": None, "use_cache": True}
+    turns.take(lambda: model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)[:, 1:].numel())
 
 
 def matmul_rate(turns: Turns, product: Callable[..., torch.Tensor]) -> None:
@@ -155,6 +193,8 @@ CONTENDERS: dict[str, Callable[[Turns], None]] = {
     "ours, fastest precision": lambda turns: ours(turns, "fastest"),
     "ours on text": ours_on_text,
     "baseline on text": baseline_on_text,
+    "ours sampling": ours_sampling,
+    "transformers sampling": transformers_sampling,
     "torch.matmul": lambda turns: matmul_rate(turns, torch.matmul),
     "our matmul": lambda turns: matmul_rate(turns, matmul),
 }

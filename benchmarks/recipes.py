@@ -22,9 +22,9 @@ def encode(folder: str, texts: list[str]) -> list[Document]:
 
 def load(folder: str, dropout: float = 0.0, attention: str = "sdpa") -> Any:
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation=attention, use_cache=False, **dropouts
-    )
+    options = {"dtype": torch.float32, "attn_implementation": attention, "use_cache": False}
+    has_dropouts = transformers.AutoConfig.from_pretrained(folder).model_type == "gpt2"
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options, **(dropouts if has_dropouts else {}))
 
 
 @torch.no_grad()

@@ -13,15 +13,18 @@ import torch
 
 from benchmarks import corpora
 from benchmarks.contenders import CONTENDERS, LENGTH, PEERS_FOLDER, VOCABULARY
+from openllm.hub.model_files import locate
 from openllm.models.interface import Origin
+from openllm.models.load import load_base
 from openllm.models.native.gpt import SHAPES, create_model
-from openllm.models.native.model import NativeModel
+from openllm.models.native.gpt_model import NativeGpt
 from openllm.settings import Settings
 from openllm.system.machine import LEAN_ALLOCATOR
 from openllm.tokenizers.pieces import PieceTokenizer
 from openllm.tokenizers.vocabulary import learn_pieces
 
 PEERS = ("transformers loop", "transformers Trainer", "LitGPT")
+OTHER_PAIRS = (("ours on text", "baseline on text"), ("ours sampling", "transformers sampling"))
 RATES = ("torch.matmul", "our matmul")
 # With its dependencies, LitGPT would downgrade huggingface_hub.
 LITGPT = ["litgpt==0.5.13", "lightning", "lightning-utilities", "torchmetrics", "jsonargparse==4.41.0"]
@@ -34,13 +37,14 @@ def make_base(folder: Path, size: str, text: Path) -> None:
     tokenizer = PieceTokenizer(learn_pieces(corpora.paragraphs(text.read_text()), VOCABULARY))
     torch.manual_seed(0)
     folder.mkdir(parents=True)
-    NativeModel(create_model(size), tokenizer, Origin("scratch", "benchmark")).save(folder, 0)
+    NativeGpt(create_model(size), tokenizer, Origin("scratch", "benchmark")).save(folder, 0)
 
 
-def operations_per_token(size: str) -> float:
-    """Forward and backward: 6 for each weight in a product, and causal attention over half the sequence."""
-    layers, width = SHAPES[size]["n_layer"], SHAPES[size]["n_embd"]
-    return 6 * (12 * layers * width**2 + VOCABULARY * width) + 6 * layers * width * LENGTH
+def operations_per_token(base: Path, method: str) -> float:
+    """For each weight in a product 6, or 4 if it is frozen; and causal attention over half the sequence."""
+    model = load_base(Settings(base=str(base)))
+    weights = sum(it.weight.numel() for it in model.modules() if isinstance(it, torch.nn.Linear))
+    return (4 if method == "lora" else 6) * weights + 6 * len(model.layers()) * model.head().in_features * LENGTH
 
 
 def race(names: list[str], options: list[object], rounds: int) -> dict[str, list[dict[str, float]]]:
@@ -67,7 +71,7 @@ def spread(values: list[float], style: str) -> str:
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
-def report(turns: dict[str, list[dict[str, float]]], size: str) -> None:
+def report(turns: dict[str, list[dict[str, float]]], operations: float) -> None:
     speeds = {name: [turn["speed"] for turn in results] for name, results in turns.items()}
     for name, results in turns.items():
         if name in RATES:
@@ -75,9 +79,9 @@ def report(turns: dict[str, list[dict[str, float]]], size: str) -> None:
         else:
             print(f"{name:24} {spread(speeds[name], ',.0f')} tokens/s, {results[-1]['memory'] / 1e9:.2f} GB")
     # Round by round, since a shared machine's speed drifts between rounds more than within one.
-    for ours, other in [*(("ours", name) for name in (*PEERS, *RATES)), ("ours on text", "baseline on text")]:
+    for ours, other in [*(("ours", name) for name in (*PEERS, *RATES)), *OTHER_PAIRS]:
         if ours in speeds and other in speeds:
-            work = operations_per_token(size) if other in RATES else 1
+            work = operations if other in RATES else 1
             ratios = [work * mine / theirs for mine, theirs in zip(speeds[ours], speeds[other], strict=True)]
             print(f"{ours} over {other}: {spread(ratios, '.2f')}")
 
@@ -86,6 +90,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="passages between blank lines")
     parser.add_argument("--size", choices=SHAPES, default="small")
+    parser.add_argument("--base", help="a model of the Llama family, in place of random weights of that size")
+    parser.add_argument("--method", choices=("full", "lora"), default="full")
     parser.add_argument("--batch-size", type=int, default=Settings().batch_size)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=torch.cuda.is_available())
@@ -96,9 +102,12 @@ def main() -> None:
             [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS_FOLDER, *LITGPT], check=True
         )
     with tempfile.TemporaryDirectory() as folder:
-        make_base(base := Path(folder, "base"), options.size, options.text)
-        shared = [str(base), str(options.text), options.batch_size, options.compile]
-        report(race(options.only, shared, options.rounds), options.size)
+        if options.base:
+            base = locate(options.base).fetch("*.json", "*.txt", "*.safetensors")
+        else:
+            make_base(base := Path(folder, "base"), options.size, options.text)
+        shared = [str(base), str(options.text), options.batch_size, options.compile, options.method]
+        report(race(options.only, shared, options.rounds), operations_per_token(base, options.method))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Continuing a prompt, a token at a time, with a key-value cache."""
+"""Continuing prompts, side by side and a token at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,12 @@ import torch
 from torch import Tensor
 
 from openllm.data.passages import Passage
-from openllm.messages import caveat
+from openllm.messages import warn
 from openllm.models.interface import LanguageModel
+from openllm.models.kernels.matmul import prepacked
+from openllm.system import cluster
+
+DROPPED_SHARE = 0.2  # rows that have ended are carried along until they are this many, since dropping copies the cache
 
 
 @dataclass(frozen=True)
@@ -20,38 +25,82 @@ class Sampling:
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
     seed: int = 0
+    vocabulary: int = 0  # draw only from this many first tokens; 0 is all
 
 
-def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+    """A token for each row. One random number each, from the CPU, so that a seed means the same on every device."""
     if sampling.temperature == 0:
-        return int(logits.argmax())
-    ranked, tokens = logits.cpu().double().topk(min(sampling.top_k or len(logits), len(logits)))
-    chances = torch.softmax((ranked - ranked[0]) / sampling.temperature, 0)
-    chances[chances.cumsum(0) - chances >= sampling.top_p] = 0
-    return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+        return logits.argmax(1)
+    tokens = None
+    if sampling.top_k or sampling.top_p < 1:
+        logits, tokens = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+    if sampling.temperature != 1:
+        logits = (logits - logits.amax(1, keepdim=True)) / max(sampling.temperature, 1e-20)
+    chances = torch.softmax(logits, 1)
+    if sampling.top_p < 1:
+        chances = chances.masked_fill(chances.cumsum(1) - chances >= sampling.top_p, 0)
+    totals = chances.cumsum(1)
+    drawn = torch.rand(len(totals), 1, generator=generator).to(totals.device) * totals[:, -1:]
+    places = torch.searchsorted(totals, drawn, right=True).clamp(max=totals.shape[1] - 1)
+    return (places if tokens is None else tokens.gather(1, places))[:, 0]
 
 
 @torch.no_grad()
-def new_tokens(model: LanguageModel, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+def decode(
+    model: LanguageModel, prompts: list[list[int]], sampling: Sampling, stops: Collection[int]
+) -> Iterator[dict[int, int]]:
+    """At each step, the new token of each prompt that has not ended. A stop token is the last of its prompt's."""
     model.eval()
+    decoder, generator = model.decoder(prompts, sampling.max_new_tokens), torch.Generator().manual_seed(sampling.seed)
+    rows, ended, work = list(range(len(prompts))), set[int](), decoder.first_logits
+    for _ in range(sampling.max_new_tokens):
+        tokens = pick(model(work)[:, : sampling.vocabulary or model.tokenizer.size], sampling, generator)
+        drawn = cluster.from_main(tokens.tolist) if model.is_sharded else tokens.tolist()  # all must stay in step
+        yield {row: token for row, token in zip(rows, drawn, strict=True) if row not in ended}
+        ended |= {row for row, token in zip(rows, drawn, strict=True) if token in stops}
+        going_on = [at for at, row in enumerate(rows) if row not in ended]
+        if not going_on:
+            return
+        if len(going_on) <= (1 - DROPPED_SHARE) * len(rows):
+            decoder.keep(torch.tensor(going_on, device=model.device))
+            rows, drawn = [rows[at] for at in going_on], [drawn[at] for at in going_on]
+        work = partial(decoder.next_logits, torch.tensor(drawn, device=model.device))
+
+
+def sample(
+    model: LanguageModel, prompts: list[list[int]], sampling: Sampling, stops: Collection[int]
+) -> list[list[int]]:
+    """Each prompt's new tokens, which must fit in the context."""
+    replies: list[list[int]] = [[] for _ in prompts]
+    for tokens in decode(model, prompts, sampling, stops):
+        for row, token in tokens.items():
+            replies[row].append(token)
+    return replies
+
+
+def ready_to_sample(model: LanguageModel, rows: int) -> AbstractContextManager[None]:
+    """Within this, many batches of that many rows are sampled sooner. The weights must not change."""
+    return nullcontext() if model.is_sharded else prepacked(model, rows)
+
+
+def new_tokens(model: LanguageModel, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+    """Of one prompt, however long it is or they become."""
     if len(prompt) > model.context:
-        caveat(
+        warn(
             "The prompt is longer than the context, so the model reads only its last {context} tokens.",
             context=model.context,
         )
-    ids, source = prompt[-model.context :], None
-    if model.decoder_start is not None:
-        ids, source = [model.decoder_start], ids
-    cache: dict[str, Any] = {}
-    generator = torch.Generator().manual_seed(sampling.seed)
-    for _ in range(sampling.max_new_tokens):
-        if len(ids) > model.context:  # the positions have run out: go on from the later half
-            ids, cache = ids[-model.context // 2 :], {}
-        token = pick(model(partial(model.next_logits, ids, cache, source))[: model.tokenizer.size], sampling, generator)
-        if token == model.tokenizer.eos:
-            return
-        ids.append(token)
-        yield token
+    ids, left, stops = prompt[-model.context :], sampling.max_new_tokens, model.stop_tokens()
+    while left:
+        room = left if model.decoder_start is not None else min(left, model.context + 1 - len(ids))
+        turn = replace(sampling, max_new_tokens=room, seed=sampling.seed + sampling.max_new_tokens - left)
+        for tokens in decode(model, [list(ids)], turn, stops):
+            if tokens[0] in stops:
+                return
+            ids.append(tokens[0])
+            yield tokens[0]
+        ids, left = ids[-model.context // 2 :], left - room  # the positions have run out: go on from the later half
 
 
 def continuation(model: LanguageModel, prompt: Any, sampling: Sampling, chat: bool = False) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What the loop, the evaluation and the export may ask of a model, whatever its kind."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,6 +41,18 @@ class Origin:
     is_stored_quantized: bool = False
 
 
+class Decoder(Protocol):
+    """Continues some prompts side by side. Logits are (rows, vocabulary)."""
+
+    def first_logits(self) -> Tensor: ...
+
+    def next_logits(self, tokens: Tensor) -> Tensor:
+        """After one more token in each row."""
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with these rows alone."""
+
+
 class Adapter(Protocol):
     def save(self, folder: Path) -> None:
         """Write it alone, as `peft` loads it."""
@@ -64,8 +77,8 @@ class LanguageModel(nn.Module, ABC):
         """What the output layer reads, for each input token in order: (tokens, width)."""
 
     @abstractmethod
-    def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
-        """The logits after `ids`. From call to call with one `cache`, `ids` grows by one token."""
+    def decoder(self, prompts: list[list[int]], room: int) -> Decoder:
+        """With room for that many new tokens."""
 
     @abstractmethod
     def embedding(self) -> nn.Embedding: ...
@@ -95,12 +108,21 @@ class LanguageModel(nn.Module, ABC):
         companions.amend_generation_config(folder, [self.tokenizer.eos], self.origin.is_ours)
         self.tokenizer.save(folder, self.context)
 
+    def stop_tokens(self) -> list[int]:
+        """Where a text or a turn ends: as this run teaches it, and as the base's makers did."""
+        stated = json.loads(self.origin.model_files.get("generation_config.json", "{}")).get("eos_token_id")
+        return list(dict.fromkeys([self.tokenizer.eos, *companions.as_list(stated)]))
+
     def output(self) -> OutputLayer:
         return OutputLayer(self.head())
 
     @property
     def device(self) -> torch.device:
         return self.embedding().weight.device
+
+    @property
+    def is_sharded(self) -> bool:
+        return hasattr(self, "unshard")  # which FSDP adds
 
     def autocast(self) -> torch.autocast:
         return autocast(self.device, self.precision)
@@ -117,11 +139,6 @@ class LanguageModel(nn.Module, ABC):
     def compile_layers(self) -> None:
         for layer in self.layers():
             layer.compile(dynamic=True)
-
-    def use_sparse_embedding(self) -> None:
-        """Add only the rows that were looked up to a tied output layer's gradient. For one process on a CPU."""
-        if self.decoder_start is None and self.output().fuses and self.embedding().weight is self.head().weight:
-            self.embedding().sparse = True
 
     def encoder(self, length: int, chat: bool = False) -> Encoder:
         return Encoder(self.tokenizer, length, chat, self.decoder_start)

@@ -12,10 +12,12 @@ import torch
 from openllm.data.windows import Encoder
 from openllm.hub.model_files import MODEL_FILES, SMALL_FILES, Licence, ModelFiles, locate
 from openllm.messages import Message, UserError, caveat, wording
+from openllm.models.configs import BaseConfig, weight_dtype
 from openllm.models.interface import LanguageModel, Origin
-from openllm.models.native import layouts
+from openllm.models.native import families, layouts
 from openllm.models.native.gpt import SHAPES, GPTConfig, GPTModel
-from openllm.models.native.model import NativeModel
+from openllm.models.native.gpt_model import NativeGpt
+from openllm.models.native.llama_model import NativeLlama, read_llama
 from openllm.runs import hosting
 from openllm.settings import DataSettings, ModelSettings, Settings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
@@ -29,7 +31,7 @@ CPU = torch.device("cpu")
 OPENLLM_LICENCE: Licence = {"license": "gpl-3.0"}
 
 
-def new_model(settings: ModelSettings, tokenizer: PieceTokenizer) -> NativeModel:
+def new_model(settings: ModelSettings, tokenizer: PieceTokenizer) -> NativeGpt:
     given = {
         "n_embd": settings.width,
         "n_layer": settings.depth,
@@ -49,7 +51,7 @@ def new_model(settings: ModelSettings, tokenizer: PieceTokenizer) -> NativeModel
     size = settings.size if shape == SHAPES[settings.size] else "custom"
     torch.manual_seed(settings.seed)
     network = GPTModel(GPTConfig(tokenizer.size, **shape, dropout=settings.dropout, model_name=f"gpt-{size}"))
-    return NativeModel(network, tokenizer, Origin("scratch", f"openllm-{size}"))
+    return NativeGpt(network, tokenizer, Origin("scratch", f"openllm-{size}"))
 
 
 def load_base(settings: ModelSettings, device: torch.device = CPU, hub_only: bool = False) -> LanguageModel:
@@ -65,16 +67,18 @@ def load_base(settings: ModelSettings, device: torch.device = CPU, hub_only: boo
         model: LanguageModel = load_openllm(found, config, settings)
     else:
         model = load_other(found, config, settings, device)
-    if settings.rope_scaling != "none" and isinstance(model, NativeModel):
+    if settings.rope_scaling != "none" and isinstance(model, NativeGpt):
         raise UserError("{base} has learned positions, not rotary ones. Drop --rope-scaling.", base=settings.base)
-    if settings.quantize != "none" and isinstance(model, NativeModel):
+    if settings.quantize != "none" and isinstance(model, NativeGpt):
         with tempfile.TemporaryDirectory() as folder:  # only transformers quantizes, and it loads from files
             model.save(Path(folder), steps=0)
-            return load_pretrained(Path(folder), model.tokenizer, model.origin, settings, device)
+            return load_pretrained(
+                Path(folder), BaseConfig(Path(folder), settings), model.tokenizer, model.origin, settings, device
+            )
     return model
 
 
-def load_openllm(found: ModelFiles, config: dict[str, Any], settings: ModelSettings) -> NativeModel:
+def load_openllm(found: ModelFiles, config: dict[str, Any], settings: ModelSettings) -> NativeGpt:
     weights = found.first(*layouts.OPENLLM_WEIGHTS)
     if weights is None:
         raise UserError(
@@ -95,7 +99,7 @@ def load_openllm(found: ModelFiles, config: dict[str, Any], settings: ModelSetti
     licence = found.licence() or ({} if ours else OPENLLM_LICENCE)
     takes_adapters = config.get("model_type") == "gpt2" and network.config.bias and found.name != "demo"
     origin = Origin(found.name, family, steps, licence, takes_adapters, licence_files=found.licence_files())
-    return NativeModel(network, tokenizer, origin)
+    return NativeGpt(network, tokenizer, origin)
 
 
 def load_tokenizer(found: ModelFiles, settings: ModelSettings) -> Tokenizer:
@@ -158,16 +162,27 @@ def load_other(
     fits = tokenizer.size <= config.get("vocab_size", 50257)
     if layouts.is_plain_gpt2(found.files, config) and fits and settings.quantize == "none":
         network = layouts.read_gpt2(folder / "model.safetensors", config, settings.dropout)
-        return NativeModel(network, tokenizer, origin)
-    return load_pretrained(folder, tokenizer, origin, settings, device)
+        return NativeGpt(network, tokenizer, origin)
+    base_config = BaseConfig(folder, settings)
+    # Release 1.0 left the Llama family to transformers, whose dropout draws other numbers.
+    may_be_native = safe and fits and settings.quantize == "none" and not settings.is_as_first_release
+    is_native = may_be_native and families.is_understood(config, base_config.current)
+    if is_native and (llama := read_llama(folder, base_config.current, weight_dtype(settings, device))):
+        return NativeLlama(llama, base_config, tokenizer, origin)
+    return load_pretrained(folder, base_config, tokenizer, origin, settings, device)
 
 
 def load_pretrained(
-    folder: Path, tokenizer: Tokenizer, origin: Origin, settings: ModelSettings, device: torch.device
+    folder: Path,
+    config: BaseConfig,
+    tokenizer: Tokenizer,
+    origin: Origin,
+    settings: ModelSettings,
+    device: torch.device,
 ) -> LanguageModel:
     from openllm.models import pretrained
 
-    network = pretrained.load_network(folder, settings.base, settings, device)
+    network = pretrained.load_network(folder, config, settings, device)
     if (missing := tokenizer.size - len(network.get_input_embeddings().weight)) > 0:
         caveat(
             "The tokenizer has {missing:,} more tokens than the base, so their embeddings start untrained.",
@@ -175,7 +190,7 @@ def load_pretrained(
         )
         network.resize_token_embeddings(tokenizer.size)
         origin = replace(origin, takes_adapters=False, added_tokens=missing)
-    return pretrained.PretrainedModel(network, tokenizer, origin)
+    return pretrained.PretrainedModel(network, config, tokenizer, origin)
 
 
 def load_adapted(adapter: ModelFiles, settings: ModelSettings, device: torch.device) -> LanguageModel:

@@ -14,21 +14,21 @@ import transformers
 from torch import Tensor, nn
 
 from openllm.data.windows import Rows, Window, windows_in
-from openllm.messages import UserError, first_line, tell
-from openllm.models import companions
-from openllm.models.interface import LanguageModel, Origin
+from openllm.messages import UserError, tell
+from openllm.models.configs import BaseConfig, refusing_in_our_words, weight_dtype
+from openllm.models.interface import Decoder, LanguageModel, Origin
 from openllm.models.output import OutputLayer, Squash
+from openllm.models.padded_decoder import PaddedDecoder
 from openllm.settings import ModelSettings
-from openllm.system.device import choose_dtype, to_device
+from openllm.system.device import to_device
 from openllm.tokenizers.interface import Tokenizer
 
 CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 UNSTATED_CONTEXT = 2048
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class PretrainedModel(LanguageModel):
-    def __init__(self, network: Any, tokenizer: Tokenizer, origin: Origin) -> None:
+    def __init__(self, network: Any, base_config: BaseConfig, tokenizer: Tokenizer, origin: Origin) -> None:
         config = network.config.get_text_config()
         context = next(
             (getattr(config, name) for name in CONTEXT_NAMES if getattr(config, name, 0) > 0), UNSTATED_CONTEXT
@@ -37,7 +37,7 @@ class PretrainedModel(LanguageModel):
         if network.config.is_encoder_decoder:
             starts = (getattr(it, "decoder_start_token_id", None) for it in (config, network.generation_config))
             self.decoder_start = next((start for start in starts if start is not None), config.pad_token_id)
-        self.may_skip_weights = True
+        self.config, self.may_skip_weights = base_config, True
         self.stops_before_head = False
         self.squash: Squash | None = None
         self._probe()
@@ -143,16 +143,8 @@ class PretrainedModel(LanguageModel):
         with (self.head() or self).register_forward_pre_hook(catch):
             yield caught
 
-    def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
-        new = self._padded([np.array(ids[-1:] if caches_among(cache) else ids)])
-        inputs = {"input_ids": new}
-        if source is not None:
-            inputs = {"input_ids": self._padded([np.array(source)]), "decoder_input_ids": new}
-        output = self.network(**inputs, **cache, use_cache=True)
-        cache |= caches_among(output)
-        if source is not None:
-            cache["encoder_outputs"] = (output.encoder_last_hidden_state,)
-        return output.logits[0, -1]
+    def decoder(self, prompts: list[list[int]], room: int) -> Decoder:
+        return PaddedDecoder(self, prompts, self.packs)
 
     def embedding(self) -> nn.Embedding:
         return self.network.get_input_embeddings()
@@ -186,26 +178,7 @@ class PretrainedModel(LanguageModel):
         (folder / "generation_config.json").unlink(missing_ok=True)
 
     def config_changes(self, steps: int) -> dict[str, Any]:
-        now = self.network.config.to_dict()
-        changes = companions.differences(self.network.config_of_base, now)
-        return without_training_options(changes) | {"dtype": str(self.network.dtype).removeprefix("torch.")}
-
-
-def without_training_options(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: without_training_options(value) if name.endswith("_config") and isinstance(value, dict) else value
-        for name, value in config.items()
-        if not (is_dropout(name, value) or name.startswith("_") or name == "use_cache")
-    }
-
-
-def is_dropout(name: str, value: Any) -> bool:
-    return isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop")))
-
-
-def caches_among(fields: dict[str, Any]) -> dict[str, Any]:
-    """A model takes its cache back under the name that it gave it, which varies by architecture and release."""
-    return {name: value for name, value in fields.items() if name in CACHE_NAMES}
+        return self.config.changes(self.network.dtype)
 
 
 def of_like_size(windows: list[Window]) -> list[list[int]]:
@@ -218,27 +191,8 @@ def of_like_size(windows: list[Window]) -> list[list[int]]:
     return groups
 
 
-def set_dropout(config: Any, dropout: float) -> None:
-    for name, value in config.to_dict().items():
-        if is_dropout(name, value):
-            setattr(config, name, 0.0 if name.endswith("layerdrop") else dropout)
-
-
-def scale_rope(config: Any, settings: ModelSettings, name: str) -> None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "default":
-        raise UserError("{name} has no plain rotary positions to scale. Drop --rope-scaling.", name=name)
-    rope |= {"rope_type": settings.rope_scaling, "factor": settings.rope_factor}
-    if settings.rope_scaling == "yarn":
-        rope["original_max_position_embeddings"] = config.max_position_embeddings
-    config.max_position_embeddings = int(config.max_position_embeddings * settings.rope_factor)
-
-
 def weight_options(settings: ModelSettings, device: torch.device) -> dict[str, Any]:
-    """A checkpoint's own dtype is never taken: bf16 without the hardware for it is seventy times slower."""
-    compute = choose_dtype(settings.precision, device)
-    frozen_on_gpu = device.type == "cuda" and settings.method == "lora" and not settings.lora_embeddings
-    dtype = compute if frozen_on_gpu and compute == torch.bfloat16 else torch.float32
+    dtype = weight_dtype(settings, device)
     # On a GPU, transformers would fetch kernels from the Hub and run them, and fail a step whenever the Hub does.
     options = {"dtype": dtype, "use_kernels": False}
     if settings.quantize == "none":
@@ -248,45 +202,29 @@ def weight_options(settings: ModelSettings, device: torch.device) -> dict[str, A
     return options | {"quantization_config": config, "device_map": {"": device}}
 
 
-def load_network(folder: Path, name: str, settings: ModelSettings, device: torch.device) -> Any:
-    trust, options = settings.trust_remote_code, weight_options(settings, device)
+def load_network(folder: Path, config: BaseConfig, settings: ModelSettings, device: torch.device) -> Any:
+    options, name = weight_options(settings, device), settings.base
     transformers.logging.disable_progress_bar()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-        config_of_base = config.to_dict()
-        set_dropout(config.get_text_config(), settings.dropout)
-        set_dropout(config, settings.dropout)
-        if settings.rope_scaling != "none":
-            scale_rope(config, settings, name)
-        if "bnb_4bit_compute_dtype" in (stored := getattr(config, "quantization_config", None) or {}):
-            stored["bnb_4bit_compute_dtype"] = options["dtype"]
-        kind: Any = (
-            transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        )
+    if "bnb_4bit_compute_dtype" in (stored := getattr(config.current, "quantization_config", None) or {}):
+        stored["bnb_4bit_compute_dtype"] = options["dtype"]
+    is_text_to_text = config.current.is_encoder_decoder
+    kind: Any = transformers.AutoModelForSeq2SeqLM if is_text_to_text else transformers.AutoModelForCausalLM
+    with refusing_in_our_words(name):
         network, report = kind.from_pretrained(
-            folder, config=config, trust_remote_code=trust, output_loading_info=True, **options
+            folder,
+            config=config.current,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            **options,
         )
-    except (UserError, MemoryError, ImportError):
-        raise
-    except Exception as error:  # transformers has no one type for this
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                "{name} needs to run its own code. If you trust it, pass --trust-remote-code on the command line.",
-                name=name,
-            ) from None
-        raise UserError(
-            "{name} does not load as a language model ({reason}). Choose another base.",
-            name=name,
-            reason=first_line(error),
-        ) from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             "{name} lacks the weights {names}, which would be random. Choose another base.",
             name=name,
             names=", ".join(missing[:3]),
         )
-    network.config_of_base = config_of_base
+    config.current = network.config  # transformers made a copy
     for module in network.modules():
         # At its first evaluation on such a CPU, a 4-bit layer would repack itself for a kernel with no backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -15,7 +15,7 @@ from openllm.models.interface import LanguageModel
 from openllm.models.passes import Passes
 from openllm.results.evaluate import loss_on
 from openllm.results.scores import Scores
-from openllm.settings import Settings
+from openllm.settings.groups import ObjectiveSettings
 
 
 class Term(NamedTuple):
@@ -36,7 +36,7 @@ class Update(NamedTuple):
 class Objective(ABC):
     goal = "eval_loss"  # the score by which the best step and the learning rate are chosen
 
-    def __init__(self, model: LanguageModel, settings: Settings, passes: Passes) -> None:
+    def __init__(self, model: LanguageModel, settings: ObjectiveSettings, passes: Passes) -> None:
         self.model, self.settings, self.passes = model, settings, passes
 
     @abstractmethod

@@ -2,6 +2,8 @@
 
 from openllm.hub import repos
 from openllm.hub.client import files_under, url_of
+from openllm.hub.download import peek
+from openllm.hub.model_files import LINEAGE, LINEAGE_FILE
 from openllm.messages import Message, UserError, warn
 from openllm.results.card import write_card
 from openllm.results.result import Result
@@ -40,7 +42,8 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
         automatic_name = destination.automatic_name(result.family, steps, settings)
         repo_id = destination.choose(wanted, automatic_name, record.run_id, overwrite)
         repos.create(repo_id, public or settings.public)
-        check_not_behind(run, repo_id, overwrite)
+        if not overwrite:
+            check_not_behind(run, result, repo_id)
         if wanted != earlier_repo:
             record.repo_name = "given" if wanted != "auto" else "automatic" if is_complete else "automatic for a stop"
             settings = settings.but(push_to=wanted).deriving(push_to=repo_id)
@@ -57,8 +60,12 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
             repos.make_public(repo_id)
 
 
-def check_not_behind(run: Run, repo_id: str, overwrite: bool) -> None:
-    if not overwrite and 0 < checkpoint.last_step(run) < (step := branch.uploaded_step(repo_id)):
+def check_not_behind(run: Run, result: Result, repo_id: str) -> None:
+    if (marker := branch.read_marker(repo_id)) is None or marker.run_id != run.record().run_id:
+        return
+    step, lineage = branch.uploaded_step(repo_id), peek(repo_id, "main", LINEAGE_FILE, LINEAGE) or {}
+    has_later_model = lineage.get("steps", 0) > result.base_steps + (result.last_step or step)
+    if 0 < checkpoint.last_step(run) < step or (has_later_model and marker.state == "completed"):
         raise UserError(
             "This run has gone on elsewhere, to step {step:,} in {repo_id}. Resume it here, or pass --overwrite.",
             step=step,

@@ -78,6 +78,7 @@ class Run:
         self.prepared = self.path / "prepared"  # holds the kept files until a checkpoint does
         self.model = self.path / "model"
         self.uploads = self.path / "uploads"
+        self.children = self.path / ".children"  # links to the runs that began from this one
 
     @classmethod
     def new(cls) -> "Run":
@@ -104,18 +105,27 @@ class Run:
     def exists(self) -> bool:
         return self.record_path.is_file() and self.config_path.is_file()
 
+    def own_paths(self) -> list[Path]:
+        """The folder may hold a user's files too. The record is first: without it, the rest is no run."""
+        named = [value for value in vars(self).values() if isinstance(value, Path) and value != self.path]
+        patterns = ("stderr.log", "tensorboard", ".reserve", ".download", ".*.draft", ".*.replaced", ".lock")
+        others = [path for pattern in patterns for path in self.path.glob(pattern)]
+        return [path for path in dict.fromkeys([self.record_path, *named, *others]) if path.exists()]
+
     def has_model(self) -> bool:
-        return self.result_path.exists() and self.model.is_dir()
+        return self.model.is_dir() and bool(read_json_or_nothing(self.result_path))
 
     def check_unused(self) -> None:
-        if self.exists() and self.record().resolved:
+        if self.exists() and (self.record().resolved or self.record().awaits_download):
             resume = shlex.join(["openllm-space", "resume", str(self.path)])
             raise UserError(
                 "{path} already holds a run. Choose another --output, or go on with: {resume}",
                 path=self.path,
                 resume=resume,
             )
-        if not self.exists() and any(path.exists() for path in (self.config_path, self.model, self.checkpoints)):
+        if not self.exists() and any(
+            path.exists() for path in (self.config_path, self.model, self.checkpoints, self.prepared)
+        ):
             raise UserError(
                 "{path} holds files that a run would replace. Choose a new or empty --output.", path=self.path
             )

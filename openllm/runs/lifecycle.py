@@ -8,16 +8,15 @@ completed    every step ran, and the model is where it was asked to be
 
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any, Literal, Self
 
 from filelock import Timeout
 
 from openllm.hub import backup, repos
 from openllm.messages import Message, UserError, sentences, tell, warn
-from openllm.runs import branch, checkpoint, destination, hosting
+from openllm.runs import branch, checkpoint, destination
+from openllm.runs.descent import introduce_to_parents, runs_that_need
 from openllm.runs.folder import ACTIVE, READY, Record, Run, State
 from openllm.settings import Settings
 from openllm.system.storage import Files, atomic_folder, write_files
@@ -96,25 +95,44 @@ def announce(run: Run, phase: str, message: str, **figures: Any) -> None:
     tell(message)
 
 
-@contextmanager
-def reopened(run: Run) -> Iterator[None]:
-    """Around the checks of a resume. If it is refused, all is as it was, and the status says why."""
-    settings, record, shown = run.settings(), run.record(), run.stored_status()
-    try:
-        yield
-    except UserError as error:
-        if not record.resolved and not record.awaits_download:
-            raise
-        has_changed = run.record() != record
+class Attempt:
+    """Around the checks before step 1. If a resume is refused, all is as it was, and the status says why."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.shown, self.step = run, run.stored_status(), checkpoint.last_step(run)
+        self.before: tuple[Settings, Record] | None = None
+        self.has_told_hub = False
+
+    def reopen(self, steps: int, tells_hub: bool) -> Record:
+        """Count the try before anything could crash, so that a Space does not resume a doomed run for ever."""
+        self.before = settings, record = self.run.settings(), self.run.record()
+        tries = record.fruitless_resumes + 1
+        record = record.model_copy(update={"state": "unfinished", "is_dismissed": False, "fruitless_resumes": tries})
+        settings = settings if steps == settings.steps else settings.but(steps=steps)
+        self.run.save(settings, record)
+        if tells_hub and settings.push_to:
+            self.has_told_hub = True
+            branch.write_marker(settings.push_to, settings, record)
+        return record
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        run = self.run
+        settings, record = self.before or (run.settings(), run.record())
+        if not isinstance(error, UserError) or not (record.resolved or record.awaits_download):
+            return
         run.save(settings, record)
-        if has_changed and record.resolved and settings.push_to:
+        if self.has_told_hub:
             with suppress(UserError):
-                branch.write_marker(settings.push_to, settings, record)
-        if record.awaits_download:
-            shown = READY | shown | {"status": "Failed", "message": error.message}
-        elif not shown or shown["status"] in ACTIVE:
-            shown = rebuilt_status(run)
-        run.write_status(shown | {"refusal": error.message})
+                branch.write_marker(str(settings.push_to), settings, record)
+        if record.awaits_download or checkpoint.last_step(run) > self.step:  # the folder has no model of that step
+            shown = rebuilt_status(run) | {"status": "Failed", "message": error.message}
+        else:
+            is_true = self.shown and self.shown["status"] not in ACTIVE
+            shown = (self.shown if is_true else rebuilt_status(run)) | {"refusal": error.message}
+        run.write_status(shown)
         raise RefusedError(error.message, error.exit_status) from error
 
 
@@ -124,15 +142,6 @@ class RefusedError(UserError):
     def __init__(self, message: Message, exit_status: int) -> None:
         super().__init__(message)
         self.exit_status = exit_status
-
-
-def try_again(run: Run, settings: Settings, record: Record, tells_hub: bool) -> None:
-    """Count the try before anything could crash, so that a Space does not resume a doomed run for ever."""
-    record.state, record.is_dismissed = "unfinished", False
-    record.fruitless_resumes += 1
-    run.save(settings, record)
-    if tells_hub and settings.push_to:
-        branch.write_marker(settings.push_to, settings, record)
 
 
 def begin(run: Run, settings: Settings, record: Record, automatic_name: str, kept: Files) -> Settings:
@@ -153,6 +162,7 @@ def begin(run: Run, settings: Settings, record: Record, automatic_name: str, kep
     if kept and not checkpoint.folders(run):
         with atomic_folder(run.prepared) as draft:
             write_files(draft, kept)
+    introduce_to_parents(run, settings)
     (run.path / ".reserve").write_bytes(bytes(RESERVE_BYTES))
     move(run, settings, record, earlier_repo)
     return settings
@@ -243,16 +253,7 @@ def delete(run: Run) -> None:
         tell_hub(run, is_deleted=True)
         if could_restart and run.record().untold_repos:
             raise UserError("The Hub cannot be told, so this run would start again with the Space. Try again later.")
-        # Renamed first: half removed, it would pass for a damaged run.
-        shutil.rmtree(run.path.rename(run.path.with_name(f".{run.name}.{record.run_id}.deleted")))
-
-
-def runs_that_need(run: Run) -> list[Run]:
-    siblings = filter(Run.exists, map(Run, run.path.parent.glob("[!.]*/")))
-    others = {other.path: other for other in (*Run.all(), *siblings) if other.path != run.path}
-    needing = []
-    for other in others.values():
-        with suppress(UserError):  # a run that cannot be read cannot be resumed either
-            if any(Path(name).is_relative_to(run.path) for _, name in hosting.names_in(other.settings())):
-                needing.append(other)
-    return needing
+        for path in run.own_paths():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with suppress(OSError):
+        run.path.rmdir()

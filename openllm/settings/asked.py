@@ -8,7 +8,7 @@ from pydantic import PrivateAttr, ValidationError, model_validator
 
 from openllm.messages import Message, UsageError
 from openllm.settings.declaration import SECTIONS, Declaration, flag
-from openllm.settings.groups import DataSettings, ModelSettings, OptimizerSettings, RunSettings
+from openllm.settings.groups import ModelSettings, ObjectiveSettings, OptimizerSettings, RunSettings
 
 MOST_SEQUENCES = 2**16  # in one step of one process
 RUN_LENGTHS = ("steps", "epochs", "minutes")
@@ -29,7 +29,7 @@ DEMO: dict[str, Any] = {
 }
 
 
-class Settings(RunSettings, OptimizerSettings, DataSettings, ModelSettings):
+class Settings(RunSettings, OptimizerSettings, ObjectiveSettings, ModelSettings):
     _asked: dict[str, Any] = PrivateAttr(default_factory=dict)  # what was asked for in place of each derived value
 
     @model_validator(mode="before")

@@ -12,6 +12,7 @@ SECTIONS = (
     "New model",
     "Data",
     "Pairs and templates",
+    "Stage",
     "Evaluation and forgetting",
     "Method",
     "Training",

@@ -16,6 +16,7 @@ base_ = section("Base")
 scratch = section("New model", base="scratch")
 data_ = section("Data")
 pairs = section("Pairs and templates")
+stage_ = section("Stage")
 held_out = section("Evaluation and forgetting")
 method_ = section("Method")
 freeze = section("Method", method="freeze")
@@ -103,7 +104,6 @@ class DataSettings(SharedSettings):
     dedupe: bool = data_(False, "Remove exact repeats of a document")
     stream_above_mb: float = data_(64, "A larger Hub dataset is streamed; a smaller one is read whole first", ge=0)
 
-    stage: Literal["auto", "pretrain", "sft"] = pairs("auto", "What is learned; by default, what the data implies")
     prompt_column: str | None = pairs(None, "The column of prompts, which are read but not scored")
     response_column: str | None = pairs(None, "The column of responses, which are scored")
     chat_template: bool = pairs(False, "Render pairs, or a messages column, with the tokenizer's chat template")
@@ -132,6 +132,10 @@ class DataSettings(SharedSettings):
         except LookupError:  # unknown to Python, or not an encoding of text
             return None
         return webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
+
+
+class ObjectiveSettings(DataSettings):
+    stage: Literal["auto", "pretrain", "sft"] = stage_("auto", "What is learned; by default, what the data implies")
 
 
 class OptimizerSettings(SharedSettings):

@@ -8,7 +8,7 @@ from openllm.models.interface import LanguageModel
 from openllm.models.load import new_model
 from openllm.models.methods.choice import add_embedding_noise, apply_method
 from openllm.models.methods.new_tokens import adopt_tokenizer
-from openllm.models.native.model import NativeModel
+from openllm.models.native.gpt_model import NativeGpt
 from openllm.settings import Batching, ModelSettings, Settings
 from openllm.system import cluster
 from openllm.system.device import choose_dtype
@@ -37,7 +37,7 @@ def learn_tokenizer(base: LanguageModel | None, corpus: Corpus, settings: ModelS
 
 def assemble(base: LanguageModel | None, settings: ModelSettings, kept: Files) -> LanguageModel:
     model = base or new_model(settings, PieceTokenizer(kept[LEARNED_TOKENIZER]))
-    if settings.add_tokens and isinstance(base, NativeModel):
+    if settings.add_tokens and isinstance(base, NativeGpt):
         adopt_tokenizer(base, PieceTokenizer(kept[LEARNED_TOKENIZER]))
     apply_method(model, settings)
     return model

@@ -25,7 +25,7 @@ from openllm.training.prepare import Prepared
 def model_to_export(prepared: Prepared) -> LanguageModel:
     """The model in memory, unless it is sharded, or held in fewer bits and about to be merged."""
     settings, model = prepared.settings, prepared.learner.model
-    if not prepared.learner.is_sharded and (export.stays_adapter(model, settings) or not export.needs_reloading(model)):
+    if not model.is_sharded and (export.stays_adapter(model, settings) or not export.needs_reloading(model)):
         return model
     whole = settings.but(quantize="none", precision="fp32")
     return assemble(None if settings.is_new else load_base(whole), whole, prepared.kept)

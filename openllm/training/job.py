@@ -1,6 +1,7 @@
 """A run's phases, in order: prepare, claim the repo, train, export, publish."""
 
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from openllm.messages import Message, UserError, sentences, tell
@@ -19,11 +20,16 @@ from openllm.training.loop import train
 from openllm.training.prepare import Prepared, prepare, restore
 from openllm.training.resources import check_disk
 from openllm.training.saver import Saver
-from openllm.training.start import Opener
 from openllm.training.stopping import Stop
 
 
-def run_job(run: Run | None, open_run: Opener, progress: Progress, stop: Stop, preparing: ExitStack) -> None:
+def run_job(
+    run: Run | None,
+    open_run: Callable[[], tuple[Settings, Record]],
+    progress: Progress,
+    stop: Stop,
+    preparing: ExitStack,
+) -> None:
     """`run` is None in every process but the main one, which alone calls `open_run`. `preparing` ends before step 1."""
     with cluster.joined():
         with preparing, stop.at_once(allowed=cluster.size() == 1):
@@ -106,7 +112,10 @@ def conclude(run: Run, prepared: Prepared, saver: Saver, progress: Progress, cam
         place = upload(run, result, settings, progress)
     saver.finish_uploads()
     if came_to_end:
-        early = Message("Ended early at step {steps:,}, as the held-out loss had stopped falling.", steps=steps)
+        early = Message(
+            "Ended early at step {steps:,}, as the held-out loss had stopped falling; a larger --patience goes on.",
+            steps=steps,
+        )
         message = sentences(early if steps < settings.steps else None, progress.status["verdict"], place)
         lifecycle.end(run, "completed", "Completed", message, eta_seconds=0)
     else:

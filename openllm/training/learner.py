@@ -12,6 +12,7 @@ from torch import Tensor
 
 from openllm.data.stream import Step
 from openllm.messages import UserError, tell, warn
+from openllm.models.kernels.lookup import add_gradient_by_rows
 from openllm.models.methods.choice import trained_weights
 from openllm.objectives.interface import Objective, Term, Update
 from openllm.settings import OptimizerSettings
@@ -27,12 +28,11 @@ class Learner:
         self.objective, self.settings = objective, settings
         self.model, self.passes = objective.model, objective.passes
         self.weights = trained_weights(self.model)
-        self.is_sharded = any(map(cluster.is_sharded, self.weights.values()))
         self.run: Any = self.model
-        if cluster.size() > 1 and not self.is_sharded:
+        if cluster.size() > 1 and not self.model.is_sharded:
             self.run = cluster.replicate(self.model, self.model.may_skip_weights)
         elif cluster.size() == 1 and self.model.device.type == "cpu":
-            self.model.use_sparse_embedding()
+            add_gradient_by_rows(self.model.embedding())
         self.objective_at_start = objective.state_dict()
         self.restart()
 
@@ -100,8 +100,6 @@ class Learner:
                 self.scaler.scale(share * weight).backward()
             if packs:
                 totals[at] += share.detach()
-        if (gradient := self.model.embedding().weight.grad) is not None and gradient.is_sparse:
-            self.model.embedding().weight.grad = gradient.to_dense()  # the objective did not use the output layer
         return cluster.total(totals)
 
     def _gradients_that_fit(self, terms: list[Term]) -> Tensor:

@@ -6,7 +6,7 @@ from openllm.data.advice import warn_of_passes
 from openllm.data.corpus import Corpus, with_row_formats
 from openllm.data.stream import Batches
 from openllm.hub.model_files import locate
-from openllm.messages import UserError
+from openllm.messages import UserError, warn
 from openllm.models.interface import LanguageModel
 from openllm.models.load import check_chat_template, load_base
 from openllm.models.native.gpt import SHAPES
@@ -49,6 +49,8 @@ def prepare(
     """All but the slow parts, on which `plan` must not spend. The model is still at step 0."""
     device = choose_device(settings.device)
     choose_dtype(settings.precision, device)  # to refuse it before anything is loaded
+    if settings.rope_scaling == "none" and settings.rope_factor != Settings().rope_factor:
+        warn("--rope-factor does nothing without --rope-scaling.")
     settings, fingerprints = pin_models(settings)
     check_unchanged(record.fingerprints, fingerprints)
     base = None if settings.is_new else load_base(settings, device)

@@ -45,7 +45,10 @@ def fitting_passes(model: LanguageModel, settings: Settings, length: int) -> Pas
         )
     wanted = settings.batch_size
     if device.type == "cpu":
-        wanted = min(wanted, max(1, max(CPU_PASS_TOKENS, CPU_PASS_NUMBERS // width) // length))
+        tokens = max(CPU_PASS_TOKENS, CPU_PASS_NUMBERS // width)
+        if settings.method == "lora" and not settings.is_as_first_release:  # whose gradients cost nothing to add up
+            tokens //= 2
+        wanted = min(wanted, max(1, tokens // length))
     size = min(cluster.from_all(min(wanted, (free - fixed) // per_sequence)))
     if size < wanted:
         warn(

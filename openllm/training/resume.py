@@ -10,6 +10,7 @@ from openllm.hub.download import MODEL_NAME
 from openllm.messages import Message, UsageError, UserError, tell, warn
 from openllm.results.result import Result
 from openllm.runs import branch, checkpoint, destination, hosting, lifecycle
+from openllm.runs.descent import check_model_may_change
 from openllm.runs.folder import Record, Run
 from openllm.settings import Settings, flag
 from openllm.settings.flags import DATA_SETTINGS
@@ -28,9 +29,10 @@ def resume(name: str, output: str | None, changes: dict[str, Any]) -> Run | None
         run, repo_id = folder_for_repo(name, output), name
     with run.locked():
         check_length(run, changes)
-        is_lengthened = changes.get("steps", run.settings().steps) != run.settings().steps
-        if repo_id or is_lengthened or not confirm_completed(run):
-            work(run, lambda: reopen(run, repo_id, changes))
+        stored = run.settings().model_dump(include={"steps", "push_to", "patience"})
+        asks_for_more = any(changes.get(name) not in (None, value) for name, value in stored.items())
+        if repo_id or asks_for_more or not confirm_completed(run):
+            work(run, lambda attempt: reopen(attempt, repo_id, changes))
             return run
     message = Message("This run is complete. To lengthen it, give a larger --steps.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:  # only a failure makes torchrun end the other processes
@@ -77,29 +79,51 @@ def check_length(run: Run, changes: dict[str, Any]) -> None:
         )
 
 
-def reopen(run: Run, repo_id: str | None, changes: dict[str, Any]) -> tuple[Settings, Record]:
+def reopen(attempt: lifecycle.Attempt, repo_id: str | None, changes: dict[str, Any]) -> tuple[Settings, Record]:
     """Of the changes, only the length is stored here. The others wait until the run has proved that they will do."""
+    run = attempt.run
+    if repo_id := repo_id or (run.settings().push_to if run.record().awaits_download else None):
+        if not run.record().resolved or branch.uploaded_step(repo_id) >= checkpoint.last_step(run):
+            fetch_run(run, repo_id)
+        changes = {"push_to": repo_id} | changes if run.settings().push_to != repo_id else changes
     stored, record = run.settings(), run.record()
-    if repo_id := repo_id or (stored.push_to if record.awaits_download else None):
-        here = record
-        stored, record = branch.download_run(repo_id, run)
-        record.starter, record.space = here.starter, here.space
-        stored = stored if stored.push_to == repo_id else stored.but(push_to=repo_id)
-    stored = stored.but(trust_remote_code=False)  # stored settings never grant that
-    settings = find_local_data(run, stored.but(**changes), record, from_hub=bool(repo_id))
-    if repo_id and os.environ.get(hosting.HOSTED):
+    push_to = changes.get("push_to", stored.push_to)
+    stays_in_repo = bool(push_to) and push_to == stored.push_to and record.resolved
+    if push_to and not stays_in_repo:
+        destination.check(push_to, record.run_id, stored.overwrite and not record.resolved)
+    is_reachable = stays_in_repo and rejoin_repo(stored, record)
+    if is_reachable:
+        catch_up(run, str(push_to))
+    # Stored settings never grant the right to run a repo's code.
+    settings = find_local_data(run, run.settings().but(**{"trust_remote_code": False} | changes), record)
+    check_length(run, {"steps": settings.steps})
+    check_model_is_safe(run, settings)
+    return settings, attempt.reopen(settings.steps, tells_hub=is_reachable)
+
+
+def fetch_run(run: Run, repo_id: str) -> None:
+    """Make the folder what the Hub has."""
+    here = run.record()
+    settings, record = branch.download_run(repo_id, run)
+    record.starter, record.space = here.starter, here.space
+    settings = settings if settings.push_to == repo_id else settings.but(push_to=repo_id)
+    if os.environ.get(hosting.HOSTED):  # where a path from the Hub must never be opened
+        settings = find_local_data(run, settings, record, trusts_paths=False)
         hosting.confine(settings, models=[], data=[run.uploads])
-        stored, record.local_data = settings, [name for _, name in hosting.names_in(settings) if os.path.isabs(name)]
-    stays_in_repo = bool(settings.push_to) and settings.push_to == stored.push_to and record.resolved
-    if settings.push_to and not stays_in_repo:
-        destination.check(settings.push_to, record.run_id, settings.overwrite and not record.resolved)
-    is_reachable = stays_in_repo and rejoin_repo(settings, record)
-    if is_reachable and (steps := catch_up(run, str(settings.push_to))) and "steps" not in changes:
-        settings = settings.but(steps=steps)
-    check_length(run, changes)
-    stored = stored if settings.steps == stored.steps else stored.but(steps=settings.steps)
-    lifecycle.try_again(run, stored, record, tells_hub=is_reachable)
-    return settings, record
+        record.local_data = [name for _, name in hosting.names_in(settings) if os.path.isabs(name)]
+    run.save(settings, record)
+
+
+def check_model_is_safe(run: Run, settings: Settings) -> None:
+    if (result := Result.of(run)) is None:
+        return
+    if result.is_final and not checkpoint.folders(run):
+        raise UserError(
+            "This run's checkpoints are gone, so it would start over and replace its finished model. "
+            "Go on in a new run, with this one as --base."
+        )
+    if settings.steps != result.last_step:  # else the same model is written again
+        check_model_may_change(run)
 
 
 def rejoin_repo(settings: Settings, record: Record) -> bool:
@@ -120,18 +144,17 @@ def rejoin_repo(settings: Settings, record: Record) -> bool:
     return True
 
 
-def catch_up(run: Run, repo_id: str) -> int | None:
-    """Fetch the Hub's checkpoint if it is later than the folder's. Returns the length that the run then has."""
-    if branch.uploaded_step(repo_id) <= checkpoint.last_step(run):
-        return None
-    tell("{repo_id} has a later checkpoint than this folder, so the run goes on from that.", repo_id=repo_id)
-    return branch.download_run(repo_id, run)[0].steps
+def catch_up(run: Run, repo_id: str) -> None:
+    """Take the Hub's checkpoint, with the length and the state that go with it, if it is later than the folder's."""
+    if branch.uploaded_step(repo_id) > checkpoint.last_step(run):
+        tell("{repo_id} has a later checkpoint than this folder, so the run goes on from that.", repo_id=repo_id)
+        settings, record = branch.download_run(repo_id, run)
+        run.save(run.settings().but(steps=settings.steps), run.record().model_copy(update={"state": record.state}))
 
 
-def find_local_data(run: Run, settings: Settings, record: Record, from_hub: bool) -> Settings:
+def find_local_data(run: Run, settings: Settings, record: Record, trusts_paths: bool = True) -> Settings:
     wanted = [(role, name) for role in DATA_SETTINGS for name in getattr(settings, role) if name in record.local_data]
-    foreign = from_hub and os.environ.get(hosting.HOSTED)
-    if not (missing := [(role, name) for role, name in wanted if foreign or not os.path.exists(name)]):
+    if not (missing := [(role, name) for role, name in wanted if not (trusts_paths and os.path.exists(name))]):
         return settings
     if not record.data_repo:
         names = ", ".join(Path(name).name for _, name in missing)

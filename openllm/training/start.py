@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from openllm.hub import repos
 from openllm.hub.client import HubError, causes
@@ -14,7 +16,7 @@ from openllm.runs.progress import Progress
 from openllm.settings import Settings
 from openllm.training.stopping import Stop, StoppedEarly
 
-Opener = Callable[[], tuple[Settings, Record]]
+Opener = Callable[[Any], tuple[Settings, Record]]
 
 
 def is_main() -> bool:
@@ -23,7 +25,7 @@ def is_main() -> bool:
 
 def follow() -> Run | None:
     """Work as one of torchrun's other processes, which get their settings from the main one."""
-    work(None, lambda: (Settings(), Record()))
+    work(None, lambda _: (Settings(), Record()))
     return None
 
 
@@ -39,7 +41,7 @@ def start(settings: Settings) -> Run | None:
         record.state, record.asked = "unfinished", settings.but(output=None).differences()
         lifecycle.create(run, settings, record)
 
-        def open_run() -> tuple[Settings, Record]:
+        def open_run(_: lifecycle.Attempt) -> tuple[Settings, Record]:
             if settings.push_to:  # at once, before the base and the data are fetched
                 destination.check(settings.push_to, record.run_id, settings.overwrite)
             return settings, record
@@ -58,14 +60,14 @@ def work(run: Run | None, open_run: Opener) -> None:
 
     with heard_by(progress), stop.listening(run), ExitStack() as preparing:
         try:
+            attempt = preparing.enter_context(lifecycle.Attempt(run)) if run else None
             if run:
-                preparing.enter_context(lifecycle.reopened(run))
                 message = Message("Loading the base and the data. The run folder is {path}.", path=run.path)
                 figures = {"current_step": checkpoint.last_step(run), "total_steps": run.settings().steps}
                 progress.say("Preparing", message, **({} if run.record().awaits_download else figures))
             from openllm.training.job import run_job
 
-            run_job(run, open_run, progress, stop, preparing)
+            run_job(run, partial(open_run, attempt), progress, stop, preparing)
         except StoppedEarly:
             state: State = "stopped" if stop.on_purpose else "unfinished"
             end(state, "Stopped", Message("Stopped while preparing. Resume starts it again."))

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from openllm.data.windows import Window
+from openllm.models.kernels.lookup import add_gradient_by_rows
 from openllm.models.load import load_base
 from openllm.models.native.model import NativeModel
 from openllm.settings import Settings
@@ -50,8 +51,12 @@ def pairs(tmp_path):
 )
 def test_documents_stay_isolated_and_gradients_are_those_of_transformers(families, family, packs, fuses):
     model, plain = load_base(Settings(base=str(families(family)))).train(), fixtures.plain_model(families(family))
-    assert (model.packs, model.output().fuses, isinstance(model, NativeModel)) == (packs, fuses, family == "gpt2")
-    model.use_sparse_embedding()
+    assert (model.packs, model.output().fuses, isinstance(model, NativeModel)) == (
+        packs,
+        fuses,
+        family in ("gpt2", "llama"),
+    )
+    add_gradient_by_rows(model.embedding())
     rows = [[np.random.default_rng(length).integers(2, 300, length) for length in row] for row in ([30, 5, 20], [40])]
     (ours := model.loss([[Window(ids[:-1], ids[1:]) for ids in row] for row in rows], 1.0)).backward()
     documents = [torch.tensor(ids)[None] for row in rows for ids in row]

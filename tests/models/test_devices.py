@@ -135,17 +135,17 @@ def test_doctor_needs_no_network_and_no_package_of_another_feature(cli, hub):
 
 
 def test_doctor_finds_a_precision_that_computes_wrongly_and_one_that_crashes(cli, monkeypatch):
-    def faulty(lengths, real=attention.one_by_one):
-        def attend(qkv, dropout):
-            if qkv.shape[-1] == 64:  # the shape that is timed
+    def faulty(spans, real=attention.document_wise):
+        def attend(query, key, value):
+            if query.shape[-1] == 64:  # the shape that is timed
                 raise RuntimeError("no kernel image is available")
-            lets_documents_mix = qkv.dtype == torch.bfloat16
-            return real([sum(lengths)] if lets_documents_mix else lengths)(qkv, dropout)
+            lets_documents_mix = query.dtype == torch.bfloat16
+            return real(attention.spans_of([len(query)]) if lets_documents_mix else spans)(query, key, value)
 
         return attend
 
     monkeypatch.setattr("openllm.system.device.has_bf16", lambda _: True)
-    monkeypatch.setattr(attention, "one_by_one", faulty)
+    monkeypatch.setattr(attention, "document_wise", faulty)
     assert "Some checks failed" in cli.fails("doctor", "--device", "cpu")
     failed = {check["name"]: check["detail"] for check in json.loads(cli.out)["checks"] if not check["ok"]}
     assert "bf16, document-wise attention: 6 steps and their evaluations match fp32 on the CPU" in failed

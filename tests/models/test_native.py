@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import openllm
 from openllm.data.windows import Window
-from openllm.models.generate import Sampling, new_tokens, pick
-from openllm.models.kernels import attention, loss, matmul
+from openllm.models.generate import Sampling, new_tokens, pick, ready_to_sample, sample
+from openllm.models.kernels import attention, blocked, loss, matmul
+from openllm.models.kernels.lookup import add_gradient_by_rows
 from openllm.models.load import load_base
 from openllm.settings import Settings
 from openllm.tokenizers import vocabulary
@@ -45,8 +46,8 @@ def test_the_fused_path_equals_plain_transformers_on_each_document_alone(base, t
     if way == "recomputed":
         model.recompute_activations()
     if way != "dense":
-        model.use_sparse_embedding()
-    model.compiled = way == "masked"  # which selects the attention of a GPU
+        add_gradient_by_rows(model.embedding())
+    model.is_compiled = way == "masked"  # which selects the attention of a GPU
     sequences = random_sequences([[30, 1, 20], [64], [7, 9]])
     sequences[0][0].targets[:4] = -1
     ours = expected = 0
@@ -79,10 +80,23 @@ def test_variable_length_attention_is_asked_for_causal_attention_within_each_doc
         )
 
     monkeypatch.setattr(varlen, "varlen_attn", by_its_documentation)  # the real kernel needs CUDA
-    qkv = torch.randn(12, 3, 2, 8)
-    torch.testing.assert_close(
-        attention.variable_length([3, 8, 1], qkv.device)(qkv, 0), attention.one_by_one([3, 8, 1])(qkv, 0)
+    query, key, value = torch.randn(12, 4, 8), *torch.randn(2, 12, 2, 8)
+    found = attention.variable_length([3, 8, 1], query.device)(query, key, value)
+    torch.testing.assert_close(found, attention.one_by_one([3, 8, 1])(query, key, value))
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_blocked_attention_equals_torchs_on_each_document(monkeypatch, key_heads):
+    monkeypatch.setattr(blocked, "BLOCK", 8)
+    lengths = [30, 1, 8, 17]
+    tensors = [torch.randn(56, heads, 6, requires_grad=True) for heads in (4, key_heads, key_heads)]
+    ours, theirs = (
+        attention.document_wise(attention.spans_of(lengths))(*tensors),
+        attention.one_by_one(lengths)(*tensors),
     )
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(output, tensors, upstream) for output in (ours, theirs)))
 
 
 @pytest.mark.parametrize("layout", ["hub-export", "native-export", "trainer-checkpoint"])
@@ -158,6 +172,21 @@ def test_greedy_generation_with_a_cache_equals_transformers(families, family):
     assert ours == [token for token in theirs[0, 4:].tolist() if token != 1]
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "bloom", "t5"])
+def test_prompts_of_any_lengths_side_by_side_go_on_as_each_does_alone(families, family, monkeypatch):
+    model, prompts = (
+        load_base(Settings(base=str(families(family)))),
+        [[0, 17, 45, 99], [0, 5], [0, 5], [0, *range(9, 20)]],
+    )
+    alone = [sample(model, [prompt], Sampling(12), ())[0] for prompt in prompts]
+    stops = {alone[1][3]}
+    cut = [next((it[: at + 1] for at, token in enumerate(it) if token in stops), it) for it in alone]
+    assert sample(model, prompts, Sampling(12), stops) == cut
+    monkeypatch.setattr(matmul, "SMALLEST_SIDE", 1)
+    with ready_to_sample(model, len(prompts)):
+        assert sample(model, prompts, Sampling(12), stops) == cut
+
+
 def test_generation_goes_on_past_the_context(cli, base):
     assert (
         len(cli.text("generate", "--base", base, "--prompt", "the " * 100, "--temperature", 0, "--max-new-tokens", 150))
@@ -169,7 +198,9 @@ def test_generation_goes_on_past_the_context(cli, base):
 def test_top_k_and_top_p_limit_what_is_sampled():
     logits, generator = torch.tensor([0.1, 0.5, 0.25, 0.15]).log(), torch.Generator().manual_seed(0)
     for limit, expected in [({}, {0, 1, 2, 3}), ({"top_k": 3}, {1, 2, 3}), ({"top_p": 0.7}, {1, 2})]:
-        assert {pick(logits, Sampling(temperature=1, **limit), generator) for _ in range(200)} == expected
+        assert set(pick(logits.expand(200, 4), Sampling(temperature=1, **limit), generator).tolist()) == expected
+    drawn = pick(logits.expand(20_000, 4), Sampling(temperature=0.5), generator)
+    torch.testing.assert_close(drawn.bincount() / 20_000, (2 * logits).softmax(0), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

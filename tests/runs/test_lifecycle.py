@@ -272,6 +272,40 @@ def test_a_refused_resume_changes_nothing(cli, alice, flags, tmp_path):
     assert "refusal" not in cli("resume", "run", "--steps", 9)
 
 
+def test_a_second_folder_of_a_run_never_sets_it_back(cli, alice, flags, monkeypatch, tmp_path):
+    fixtures.write_rows(tmp_path / "wrong.jsonl", fixtures.manual_paragraphs()[500:560])
+    cli("train", *flags, "--push-to", REPO, "--output", "behind")
+    cli.fails("resume", REPO, "--output", "refused", "--steps", 99, "--data", "wrong.jsonl")
+    assert marker(alice)["state"] == "completed"
+    assert "already holds a run" in cli.fails("train", *flags, "--push-to", REPO, "--output", "refused")
+    cli("resume", REPO, "--steps", 12, "--output", "ahead")
+    latest = published(alice)
+    for _ in range(2):
+        assert "gone on elsewhere" in cli.fails("publish", "behind") and published(alice) == latest
+        cli.fails("resume", "behind", "--steps", 9, code=2)
+    assert cli("resume", "behind").items() >= {"status": "Completed", "current_step": 12, "total_steps": 12}.items()
+    stop_at(cli, monkeypatch, 14, "resume", "ahead", "--steps", 20, "--push-to", "none")
+    assert cli("resume", REPO, "--output", "ahead")["current_step"] == 20 and published(alice) != latest
+
+
+def test_a_model_is_not_replaced_from_step_0_or_under_a_run_that_needs_it(cli, flags, monkeypatch):
+    cli("train", *flags, "--output", "parent")
+    stop_at(cli, monkeypatch, 3, "train", *flags, "--base", "parent", "--output", "far/child")
+    assert "child began from this run's model" in cli.fails("resume", "parent", "--steps", 9)
+    assert cli("resume", "far/child")["status"] == "Completed"
+    assert cli("resume", "parent", "--push-to", REPO)["published"]
+    shutil.rmtree("parent/checkpoints")
+    assert "checkpoints are gone" in cli.fails("resume", "parent", "--steps", 9, "--push-to", "none")
+
+
+def test_deleting_a_run_leaves_the_users_own_files(cli, flags):
+    Path("mine").mkdir()
+    Path("mine/thesis.txt").write_text("Mine.")
+    cli("train", *flags, "--report-to", "tensorboard", "--output", "mine")
+    cli("delete", "mine")
+    assert [path.name for path in Path("mine").iterdir()] == ["thesis.txt"]
+
+
 def test_a_lost_status_is_rebuilt_and_a_stray_folder_is_ignored(cli, flags, monkeypatch):
     cli("train", *flags, "--output", "unbroken")
     die_at(cli, monkeypatch, 5, "train", *flags, "--output", "run")

@@ -1,51 +1,76 @@
 """Causal attention within each document of a flat list of N tokens, in the way that suits the device.
 
-Each way takes queries, keys and values as (N, 3, heads, D) and returns (N, heads, D).
+Each way takes queries as (N, heads, D), and keys and values as (N, key heads, D), and returns (N, heads, D).
 """
 
+import inspect
+import itertools
 from collections.abc import Callable
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from openllm.models.kernels.blocked import BlockedAttention, Span
 from openllm.system.device import to_device
 
-Attend = Callable[[Tensor, float], Tensor]  # the second argument is the dropout
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Kernel = Literal["document-wise", "flash", "masked"]
 
 
-def one_by_one(lengths: list[int]) -> Attend:
-    """A call for each document, which on a CPU beats any mask: no position is computed in vain."""
+def spans_of(lengths: list[int]) -> list[Span]:
+    return [Span(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
-    def attend(qkv: Tensor, dropout: float) -> Tensor:
-        queries, keys, values = (part.transpose(0, 1)[None].split(lengths, dim=2) for part in qkv.float().unbind(1))
-        with torch.autocast("cpu", enabled=False):  # the CPU's kernel is slower in half precision
+
+def document_wise(spans: list[Span]) -> Attend:
+    """On a CPU this beats any mask, since no position is computed in vain. Half precision is slower there."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return BlockedAttention.apply(query.float(), key.float(), value.float(), spans).to(value.dtype)
+
+    return attend
+
+
+def one_by_one(lengths: list[int], dropout: float = 0) -> Attend:
+    """torch's kernel on each document, on any device."""
+
+    def attend(*tensors: Tensor) -> Tensor:
+        queries, keys, values = (it.float().transpose(0, 1)[None].split(lengths, dim=2) for it in tensors)
+        with torch.autocast("cpu", enabled=False):
             outputs = [
-                scaled_dot_product_attention(*document, dropout_p=dropout, is_causal=True)[0].transpose(0, 1)
+                scaled_dot_product_attention(*document, dropout_p=dropout, is_causal=True, enable_gqa=True)
                 for document in zip(queries, keys, values, strict=True)
             ]
-        return torch.cat(outputs).to(qkv.dtype)
+        return torch.cat([output[0].transpose(0, 1) for output in outputs]).to(tensors[2].dtype)
 
     return attend
 
 
 def variable_length(lengths: list[int], device: torch.device) -> Attend:
-    """One FlashAttention call, where `takes_flash`."""
+    """One FlashAttention call."""
     from torch.nn.attention import varlen
 
     starts, longest = to_device(np.cumsum([0, *lengths], dtype=np.int32), device), max(lengths)
+    takes_groups = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # from torch 2.12 on
+    options: dict[str, Any] = {"window_size": (-1, 0)} | ({"enable_gqa": True} if takes_groups else {})
 
-    def attend(qkv: Tensor, _: float) -> Tensor:
-        query, key, value = qkv.unbind(1)
-        output = varlen.varlen_attn(query, key, value, starts, starts, longest, longest, window_size=(-1, 0))
-        assert isinstance(output, Tensor)
-        return output
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        if not takes_groups:
+            key, value = (for_each_head(tensor, query.shape[1]) for tensor in (key, value))
+        return cast(Tensor, varlen.varlen_attn(query, key, value, starts, starts, longest, longest, **options))
 
     return attend
 
 
-def masked(rows: list[list[int]], device: torch.device) -> Attend:
+def for_each_head(tensor: Tensor, heads: int) -> Tensor:
+    return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1).flatten(1, 2)
+
+
+def masked(rows: list[list[int]], device: torch.device, dropout: float) -> Attend:
     """One call on any device: the sequences side by side, with a mask between their documents."""
     width = max(map(sum, rows))
     places = np.concatenate([row * width + np.arange(sum(lengths)) for row, lengths in enumerate(rows)])
@@ -55,17 +80,23 @@ def masked(rows: list[list[int]], device: torch.device) -> Attend:
     index, owner = to_device(places, device), to_device(owners, device).view(len(rows), 1, width)
     mask = (owner[..., None] == owner[..., None, :]).tril()
 
-    def attend(qkv: Tensor, dropout: float) -> Tensor:
-        padded = qkv.new_zeros(len(owners), *qkv.shape[1:]).index_copy(0, index, qkv)
-        query, key, value = padded.unflatten(0, (-1, width)).permute(2, 0, 3, 1, 4)
+    def padded(tensor: Tensor, heads: int) -> Tensor:
+        filled = tensor.new_zeros(len(owners), *tensor.shape[1:]).index_copy(0, index, tensor)
+        # CUDA's kernels that take a mask take no groups.
+        return for_each_head(filled, heads).unflatten(0, (-1, width)).transpose(1, 2)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = (padded(tensor.to(value.dtype), query.shape[1]) for tensor in (query, key, value))
         output = scaled_dot_product_attention(query, key, value, mask, dropout_p=dropout)
         return output.transpose(1, 2).flatten(0, 1).index_select(0, index)
 
     return attend
 
 
-def takes_flash(device: torch.device, head_size: int, dropout: float) -> bool:
-    return (
+def kernel_for(device: torch.device, head_size: int, dropout: float, compiled: bool = False) -> Kernel:
+    if device.type == "cpu" and not compiled:
+        return "document-wise"
+    takes_flash = (
         device.type == "cuda"
         and torch.is_autocast_enabled("cuda")
         and torch.backends.cuda.is_flash_attention_available()
@@ -74,31 +105,12 @@ def takes_flash(device: torch.device, head_size: int, dropout: float) -> bool:
         and head_size <= 256
         and not dropout
     )
+    return "flash" if takes_flash else "masked"
 
 
-def kernel_for(device: torch.device, head_size: int, dropout: float, compiled: bool = False) -> str:
-    if device.type == "cpu" and not compiled:
-        return "document-wise"
-    return "flash" if takes_flash(device, head_size, dropout) else "masked"
-
-
-def for_device(rows: list[list[int]], device: torch.device, head_size: int, dropout: float, compiled: bool) -> Attend:
+def by_kernel(kernel: Kernel, rows: list[list[int]], device: torch.device, dropout: float) -> Attend:
     """`rows` holds the lengths of each sequence's documents."""
-    lengths, kernel = [length for row in rows for length in row], kernel_for(device, head_size, dropout, compiled)
+    lengths = [length for row in rows for length in row]
     if kernel == "document-wise":
-        return one_by_one(lengths)
-    return variable_length(lengths, device) if kernel == "flash" else masked(rows, device)
-
-
-class Remembering:
-    """One layer's attention while generating: first a whole prompt, then a token at a time."""
-
-    def __init__(self) -> None:
-        self.keys_and_values: Tensor | None = None
-
-    def __call__(self, qkv: Tensor, _: float) -> Tensor:
-        heads_first = qkv.permute(1, 2, 0, 3)[:, None]  # (3, 1, heads, N, D)
-        earlier = self.keys_and_values
-        self.keys_and_values = heads_first[1:] if earlier is None else torch.cat([earlier, heads_first[1:]], dim=3)
-        keys, values = self.keys_and_values
-        return scaled_dot_product_attention(heads_first[0], keys, values, is_causal=earlier is None)[0].transpose(0, 1)
+        return one_by_one(lengths, dropout) if dropout else document_wise(spans_of(lengths))
+    return variable_length(lengths, device) if kernel == "flash" else masked(rows, device, dropout)

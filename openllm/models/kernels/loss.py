@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from openllm.models.kernels.matmul import matmul
 
-CPU_ROWS, GPU_ROWS = 256, 2048  # of fp32 logits; twice as many in half precision
+CPU_ROWS, GPU_ROWS = 512, 2048  # of fp32 logits; twice as many in half precision
 CPU_VOCABULARY_ROWS = 4096
 
 

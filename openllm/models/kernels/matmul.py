@@ -4,6 +4,8 @@ PyTorch sends fp32 products to MKL, which leaves AVX-512 unused on AMD processor
 The choice follows the processor and is never timed, so that a resumed run rounds as the unbroken one does.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ CPU = torch.cpu.get_capabilities()
 PREFERS_ONEDNN = (
     "AMD" in str(CPU.get("cpu_name")) and bool(CPU.get("avx512_f")) and torch.backends.mkldnn.is_available()
 )
+MOST_PREPACKED_BYTES = 2 * 10**9
 SMALLEST_SIDE = 256  # below it, oneDNN's set-up costs more than it saves
 
 
@@ -34,8 +37,42 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Outside autograd."""
+    if (packed := getattr(weight, "prepacked", None)) is not None:
+        return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    return matmul(inputs, weight.T, bias)
+
+
+@contextmanager
+def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
+    """With few rows, a product spends a fifth of its time in laying the weights out. This keeps a copy that is."""
+    weights: list[Any] = [module.weight for module in model.modules() if isinstance(module, Linear)]
+    is_plain = all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
+    fits = sum(weight.nbytes for weight in weights) <= MOST_PREPACKED_BYTES
+    if not (is_plain and fits and torch.backends.mkldnn.is_available()) or torch.is_autocast_enabled("cpu"):
+        weights = []
+    weights = [weight for weight in weights if min(weight.shape) >= SMALLEST_SIDE // 2]
+    try:
+        for weight in weights:
+            weight.prepacked = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+        yield
+    finally:
+        for weight in weights:
+            weight.prepacked = None
+
+
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """In place, or a new tensor for the first addend."""
+    if total is None:
+        return matmul(left, right)
+    return total.add_(matmul(left, right)) if takes_onednn(left, right) else total.addmm_(left, right)
+
+
 def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
     """`grad.T @ inputs`, copying only the narrower of the two to transpose it."""
+    if not takes_onednn(grad, inputs):
+        return grad.T @ inputs
     return matmul(grad.T, inputs) if grad.shape[1] <= inputs.shape[1] else matmul(inputs.T, grad).T
 
 
@@ -63,6 +100,8 @@ class Linear(nn.Linear):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and not torch.is_grad_enabled() and input.dim() == 2:
+            return linear(input, self.weight, self.bias)
         if takes_onednn(input, self.weight):
             return LinearFunction.apply(input, self.weight, self.bias)
         return super().forward(input)

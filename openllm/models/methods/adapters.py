@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from openllm.hub.model_files import ModelFiles
 from openllm.messages import Message, UserError, first_line
 from openllm.models.interface import LanguageModel
+from openllm.models.native.gpt_model import NativeGpt
 from openllm.settings import ModelSettings
 from openllm.system.device import check_room_to_train
 
@@ -44,7 +45,7 @@ class Lora:
         config, name = wrapped.peft_config["default"], model.origin.name
         config.base_model_name_or_path, config.revision = (name, None) if os.path.isabs(name) else name.split("@")
         config.task_type = "CAUSAL_LM" if model.decoder_start is None else "SEQ_2_SEQ_LM"
-        config.fan_in_fan_out = config.fan_in_fan_out or not hasattr(model.network, "save_pretrained")
+        config.fan_in_fan_out = config.fan_in_fan_out or isinstance(model, NativeGpt)
         config.inference_mode = True
         config.save_pretrained(folder)
         model.tokenizer.save(folder, model.context)

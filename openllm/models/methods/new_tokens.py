@@ -4,11 +4,11 @@ import sentencepiece
 import torch
 
 from openllm.messages import UserError
-from openllm.models.native.model import NativeModel
+from openllm.models.native.gpt_model import NativeGpt
 from openllm.tokenizers.pieces import SPACE, ModelProto, PieceTokenizer
 
 
-def adopt_tokenizer(model: NativeModel, extended: PieceTokenizer) -> None:
+def adopt_tokenizer(model: NativeGpt, extended: PieceTokenizer) -> None:
     """Each new piece's embedding starts as the mean of the tokens that used to spell it."""
     assert isinstance(model.tokenizer, PieceTokenizer)
     proto = ModelProto.FromString(model.tokenizer.model)

@@ -51,8 +51,8 @@ class Attention(nn.Module):
         self.c_proj = Linear(config.n_embd, config.n_embd, config.bias)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        qkv = self.c_attn(x).unflatten(1, (3, self.config.n_head, -1))  # (N, 3, heads, D)
-        return self.c_proj(attend(qkv, self.config.dropout if self.training else 0.0).flatten(1))
+        query, key, value = self.c_attn(x).unflatten(1, (3, self.config.n_head, -1)).unbind(1)  # (N, heads, D)
+        return self.c_proj(attend(query, key, value).flatten(1))
 
 
 class MLP(nn.Module):
@@ -113,9 +113,8 @@ class GPTModel(nn.Module):
         if time > self.config.block_size:
             raise ValueError(f"A sequence of {time} tokens is longer than the context of {self.config.block_size}.")
         positions = torch.arange(time, device=idx.device).repeat(batch)
-        logits = self.lm_head(
-            self.transformer(idx.flatten(), positions, [one_by_one([time] * batch)] * self.config.n_layer)
-        )
+        attend = one_by_one([time] * batch, self.config.dropout if self.training else 0)
+        logits = self.lm_head(self.transformer(idx.flatten(), positions, [attend] * self.config.n_layer))
         loss = None if targets is None else functional.cross_entropy(logits, targets.flatten(), ignore_index=-1)
         return logits.view(batch, time, -1), loss
 

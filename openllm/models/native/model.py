@@ -1,79 +1,99 @@
-"""The fast path: OpenLLM and GPT-2 weights in our own `GPTModel`."""
+"""What our own networks share as a `LanguageModel`: flat tokens, the choice of attention, and a key-value cache."""
 
-from pathlib import Path
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from openllm.data.windows import Rows, windows_in
-from openllm.models.interface import LanguageModel, Origin
+from openllm.models.interface import Decoder, LanguageModel
 from openllm.models.kernels import attention
-from openllm.models.native import layouts
-from openllm.models.native.gpt import GPTModel
+from openllm.models.kernels.attention import Attend
 from openllm.system.device import to_device
-from openllm.system.storage import write_json
-from openllm.tokenizers.interface import Tokenizer
 
 
 class NativeModel(LanguageModel):
-    network: GPTModel
+    head_size: int
+    attention_dropout: float
+    is_compiled = False
 
-    def __init__(self, network: GPTModel, tokenizer: Tokenizer, origin: Origin) -> None:
-        super().__init__(network, tokenizer, origin, network.config.block_size)
-        self.is_openllm = "config.json" not in origin.model_files  # else it is GPT-2
-        self.compiled = False
+    @abstractmethod
+    def body(self) -> Any:
+        """It takes ids, positions and each layer's attention, and has a switch `recompute`."""
 
     def hidden(self, rows: Rows) -> Tensor:
-        config, inputs = self.network.config, [window.inputs for window in windows_in(rows)]
-        ids = to_device(np.concatenate(inputs), self.device)
-        positions = to_device(np.concatenate([np.arange(len(document)) for document in inputs]), self.device)
         lengths = [[len(window.inputs) for window in row] for row in rows]
-        dropout = config.dropout if self.training else 0
-        attend = attention.for_device(lengths, self.device, config.n_embd // config.n_head, dropout, self.compiled)
-        return self.network.transformer(ids, positions, [attend] * config.n_layer)
+        dropout = self.attention_dropout if self.training else 0
+        kernel = attention.kernel_for(self.device, self.head_size, dropout, self.is_compiled)
+        attend = attention.by_kernel(kernel, lengths, self.device, dropout)
+        return self.run_body([window.inputs for window in windows_in(rows)], [attend] * len(self.layers()))
 
-    def next_logits(self, ids: list[int], cache: dict[str, Any], source: list[int] | None) -> Tensor:
-        start = len(ids) - 1 if cache else 0
-        layers = cache.setdefault("layers", [attention.Remembering() for _ in self.layers()])
-        device = self.network.transformer.ln_f.weight.device
-        new, positions = torch.tensor(ids[start:], device=device), torch.arange(start, len(ids), device=device)
-        return self.head()(self.network.transformer(new, positions, layers)[-1:])[0]
+    def run_body(self, documents: Sequence[Any], attends: Sequence[Attend]) -> Tensor:
+        ids = to_device(np.concatenate(documents), self.device)
+        positions = to_device(np.concatenate([np.arange(len(document)) for document in documents]), self.device)
+        return self.body()(ids, positions, attends)
 
-    def embedding(self) -> nn.Embedding:
-        return self.network.transformer.wte
-
-    def head(self) -> nn.Linear:
-        return self.network.lm_head
-
-    def layers(self) -> list[nn.Module]:
-        return list(self.network.transformer.h)
+    def decoder(self, prompts: list[list[int]], room: int) -> Decoder:
+        return CachedDecoder(self, prompts, room)
 
     def recompute_activations(self) -> None:
-        self.network.transformer.recompute = True
+        self.body().recompute = True
 
     def compile_layers(self) -> None:
-        self.compiled = True
+        self.is_compiled = True
         super().compile_layers()
 
-    def append_embeddings(self, rows: Tensor) -> None:
-        weight = nn.Parameter(torch.cat([self.embedding().weight.detach(), rows]))
-        self.embedding().weight = self.head().weight = weight
-        self.network.config.vocab_size = self.embedding().num_embeddings = self.head().out_features = len(weight)
 
-    def save_weights(self, folder: Path, steps: int) -> None:
-        layouts.write_gpt2_weights(folder, self.network)
-        if self.is_openllm:
-            layouts.write_openllm_weights(folder, self.network, steps)
+class CachedDecoder:
+    """The prompts end at one column of the cache, so that every row's next key goes to the same column."""
 
-    def config_changes(self, steps: int) -> dict[str, Any]:
-        changes = {"vocab_size": self.network.config.vocab_size, "dtype": "float32"}
-        if self.is_openllm:
-            return layouts.openllm_config(self.network.config, self.tokenizer, steps) | changes
-        return changes
+    def __init__(self, model: NativeModel, prompts: list[list[int]], room: int) -> None:
+        self.model, self.prompts = model, prompts
+        lengths = [len(prompt) for prompt in prompts]
+        self.column, self.columns, self.is_ragged = max(lengths), max(lengths) + room, len(set(lengths)) > 1
+        self.starts = to_device(self.column - np.array(lengths), model.device)
+        self.caches: list[Tensor] = []  # for each layer, (2, rows, key heads, columns, D)
 
-    def save(self, folder: Path, steps: int, with_weights: bool = True) -> None:
-        if self.is_openllm:
-            write_json(folder / "generation_config.json", layouts.generation_config(self.tokenizer, self.context))
-        super().save(folder, steps, with_weights)
+    def first_logits(self) -> Tensor:
+        distinct = list(dict.fromkeys(map(tuple, self.prompts)))  # which are often all the same
+        lengths, device = [len(prompt) for prompt in distinct], self.model.device
+        ends, which = np.cumsum(lengths), [distinct.index(tuple(prompt)) for prompt in self.prompts]
+        # A column before a prompt's start gets any token's key, and is masked.
+        places = to_device(np.maximum(0, ends[which, None] + np.arange(-self.column, 0)), device)
+        kernel = attention.kernel_for(device, self.model.head_size, 0)
+        causal = attention.by_kernel(kernel, [[length] for length in lengths], device, 0)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            cache = value.new_empty(2, len(self.prompts), key.shape[1], self.columns, key.shape[2])
+            cache[:, :, :, : self.column] = torch.stack([key.to(value.dtype), value])[:, places].transpose(2, 3)
+            self.caches.append(cache)
+            return causal(query, key, value)
+
+        hidden = self.model.run_body(distinct, [attend] * len(self.model.layers()))
+        return self.model.output().logits(hidden[places[:, -1]])
+
+    def next_logits(self, tokens: Tensor) -> Tensor:
+        seen, mask = self.column + 1, None
+        if self.is_ragged:
+            mask = (torch.arange(seen, device=tokens.device) >= self.starts[:, None])[:, None, None]
+
+        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            cache[0, :, :, self.column], cache[1, :, :, self.column] = key, value
+            grouped = query.to(cache.dtype).unflatten(1, (key.shape[1], -1))  # a key's heads stand for its queries
+            keys, values = cache[:, :, :, :seen]
+            return scaled_dot_product_attention(grouped, keys, values, mask).flatten(1, 2)
+
+        hidden = self.model.body()(tokens, self.column - self.starts, [partial(attend, it) for it in self.caches])
+        self.column = seen
+        return self.model.output().logits(hidden)
+
+    def keep(self, rows: Tensor) -> None:
+        self.starts = self.starts[rows]
+        for at, cache in enumerate(self.caches):
+            cache[:, : len(rows), :, : self.column] = cache[:, rows, :, : self.column]
+            self.caches[at] = cache[:, : len(rows)]

@@ -1,0 +1,84 @@
+"""A `transformers` config: what a run changes in it, and which of those changes the result must keep."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from openllm.messages import UserError, first_line
+from openllm.models import companions
+from openllm.settings import ModelSettings
+from openllm.system.device import choose_dtype
+
+
+class BaseConfig:
+    def __init__(self, folder: Path, settings: ModelSettings) -> None:
+        import transformers
+
+        with refusing_in_our_words(settings.base):
+            self.current = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        self.of_base = self.current.to_dict()
+        set_dropout(self.current.get_text_config(), settings.dropout)
+        set_dropout(self.current, settings.dropout)
+        if settings.rope_scaling != "none":
+            scale_rope(self.current, settings, settings.base)
+
+    def changes(self, dtype: torch.dtype) -> dict[str, Any]:
+        changes = companions.differences(self.of_base, self.current.to_dict())
+        return without_training_options(changes) | {"dtype": str(dtype).removeprefix("torch.")}
+
+
+@contextmanager
+def refusing_in_our_words(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # transformers has no one type for this
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                "{name} needs to run its own code. If you trust it, pass --trust-remote-code on the command line.",
+                name=name,
+            ) from None
+        raise UserError(
+            "{name} does not load as a language model ({reason}). Choose another base.",
+            name=name,
+            reason=first_line(error),
+        ) from None
+
+
+def without_training_options(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_training_options(value) if name.endswith("_config") and isinstance(value, dict) else value
+        for name, value in config.items()
+        if not (is_dropout(name, value) or name.startswith("_") or name == "use_cache")
+    }
+
+
+def is_dropout(name: str, value: Any) -> bool:
+    return isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop")))
+
+
+def set_dropout(config: Any, dropout: float) -> None:
+    for name, value in config.to_dict().items():
+        if is_dropout(name, value):
+            setattr(config, name, 0.0 if name.endswith("layerdrop") else dropout)
+
+
+def scale_rope(config: Any, settings: ModelSettings, name: str) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "default":
+        raise UserError("{name} has no plain rotary positions to scale. Drop --rope-scaling.", name=name)
+    rope |= {"rope_type": settings.rope_scaling, "factor": settings.rope_factor}
+    if settings.rope_scaling == "yarn":
+        rope["original_max_position_embeddings"] = config.max_position_embeddings
+    config.max_position_embeddings = int(config.max_position_embeddings * settings.rope_factor)
+
+
+def weight_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    """A checkpoint's own dtype is never taken: bf16 without the hardware for it is seventy times slower."""
+    is_frozen_on_gpu = device.type == "cuda" and settings.method == "lora" and not settings.lora_embeddings
+    has_bf16 = choose_dtype(settings.precision, device) == torch.bfloat16
+    return torch.bfloat16 if is_frozen_on_gpu and has_bf16 else torch.float32
