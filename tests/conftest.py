@@ -117,6 +117,8 @@ def job(base, notes):
         3e-3,
         "--eval-every",
         6,
+        "--anchor",
+        0,
     ]
 
 

@@ -29,7 +29,6 @@ def test_the_defaults_are_the_published_ones():
         "data": ["lemms/openllm-training-data"],
         "split_on": "file",
         "steps": 1000,
-        "learning_rate": 3e-4,
     }
     expected |= {
         "batch_size": 4,

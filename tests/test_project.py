@@ -74,7 +74,7 @@ def test_the_commands_in_the_docs_run(page, cli, alice, families, notes_text, mo
         Path("pairs.jsonl"), [{"question": f"What is {at}?", "answer": f"It is {at}"} for at in range(8)]
     )
     Path("format.json").write_text("".join(blocks(page, "json")))
-    monkeypatch.setattr("openllm.training.trials.seconds_per_step", lambda *_: 500)
+    monkeypatch.setattr("openllm.training.timing.seconds_per_step", lambda *_: 500)
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("openllm-space")]
     for line in lines:
         arguments = shlex.split(

@@ -119,7 +119,7 @@ def generate(options: Options) -> None:
     sampling = Sampling(
         options["max_new_tokens"], options["temperature"], options["top_k"], options["top_p"], settings.seed
     )
-    for piece in continuation(model, options["prompt"], sampling, settings.chat_template):
+    for piece in continuation(model, model.encoder(settings).prompt_ids(options["prompt"]), sampling):
         print(piece, end="", flush=True)
     print()
 

@@ -91,7 +91,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
 
     generate = command(commands.generate)
-    add_settings(generate, [*LOADING, *RUNNING, "chat_template", "seed"], required=["base"])
+    add_settings(generate, [*LOADING, *RUNNING, "chat_template", "special_tokens", "seed"], required=["base"])
     generate.add_argument("--prompt", required=True, metavar="TEXT")
     generate.add_argument("--max-new-tokens", type=within(int, 1), default=100, metavar="N", help="(default: 100)")
     generate.add_argument(

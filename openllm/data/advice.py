@@ -2,7 +2,7 @@
 
 import re
 
-from openllm.data.windows import Tokenizer
+from openllm.data.tokens import Tokenizer
 from openllm.messages import Message, caveat
 from openllm.settings import Settings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
@@ -14,14 +14,23 @@ CHARACTERS_PER_TOKEN = 4
 FEWEST_STEPS, MOST_STEPS = 100, 10_000
 
 
-def tokenizer_warnings(texts: list[str], tokenizer: Tokenizer) -> list[Message]:
+def tokenizer_warnings(texts: list[str], tokenizer: Tokenizer, parses_markers: bool = False) -> list[Message]:
     warnings = []
+    written = next((marker for marker in tokenizer.markers if any(marker in text for text in texts)), None)
+    if written and not parses_markers:
+        warnings.append(
+            Message(
+                "The text holds {marker}, which is spelled in pieces like any other text. If it is meant as the "
+                "special token, use --special-tokens parse.",
+                marker=written,
+            )
+        )
     size = sum(len(text.encode()) for text in texts)
     if (lost := sum(map(tokenizer.unknown_bytes, texts)) / max(size, 1)) > MUCH_UNKNOWN:
         warnings.append(
             Message(
-                "{lost:.0%} of the text becomes <unk>, which the model can neither read nor write. Use --add-tokens on "
-                "an OpenLLM base, or a base that covers this script.",
+                "{lost:.0%} of the text becomes <unk>, which the model can neither read nor write. Use --add-tokens, or "
+                "a base that covers this script.",
                 lost=lost,
             )
         )

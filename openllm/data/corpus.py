@@ -1,27 +1,24 @@
-"""All the text of a run: what it trains on, what it replays, and the two sets that judge it."""
+"""All the text of a run: what it trains on, what it replays, and what it is judged on."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from openllm.data.advice import tokenizer_warnings
-from openllm.data.holdout import HoldOut, automatic_share, held_out, key_of, paragraphs_of, scattered
+from openllm.data.encoder import Encoder
+from openllm.data.holdout import HoldOut, automatic_share, scattered
 from openllm.data.passages import Passage
 from openllm.data.reading.columns import Reading
 from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
-from openllm.data.testset import TestSet
-from openllm.data.windows import Encoder, Tokenizer
-from openllm.messages import caveat, wording
+from openllm.data.tokens import Tokenizer
+from openllm.messages import UserError, caveat, wording
 from openllm.settings import Batching, DataSettings
 from openllm.settings.flags import DATA_SETTINGS
 from openllm.system.storage import read_json
 
-GIVEN_SET_TOKENS = 100_000
 JUDGED_CHARACTERS = 200_000
-QUOTE_CHARACTERS = 24
-SEARCHABLE_CHARACTERS = 50 * 10**6
 
 
 AnyDataSettings = TypeVar("AnyDataSettings", bound=DataSettings)
@@ -32,6 +29,13 @@ def with_row_formats(settings: AnyDataSettings) -> AnyDataSettings:
     if not settings.format_file:
         return settings
     return settings.but(row_formats=read_json(Path(settings.format_file)), format_file=None)
+
+
+def kind_of_passage(passage: Passage) -> str:
+    stages = {"rejected": "dpo", "label": "kto", "is_prompt_alone": "ppo"}
+    return next(
+        (stages[key] for key in passage.details or () if key in stages), "pretrain" if passage.prompt is None else "sft"
+    )
 
 
 @dataclass(frozen=True)
@@ -77,45 +81,25 @@ class Corpus:
             return 0
         return self.settings.eval_fraction or automatic_share(source.characters)
 
-    def test_sets(self, encoder: Encoder, budget: int) -> dict[str, TestSet]:
-        """The held-out text under "new" and, if there is any, the earlier text under "earlier"."""
-        sets = {}
-        for name, given, cut_from in (("new", "eval_data", "data"), ("earlier", "retain_data", "replay_data")):
-            if self.sources[given]:
-                [source] = self.sources[given]
-                sets[name] = TestSet.take(
-                    source.in_order(), encoder, True, self.settings.eval_tokens or GIVEN_SET_TOKENS
-                )
-                if not sets[name].complete:
-                    count = sets[name].token_count
-                    caveat(
-                        "Only the first {count:,} tokens of {label} are scored; see --eval-tokens.",
-                        count=count,
-                        label=source.label,
-                    )
-            elif sources := self.sources[cut_from]:
-                passages: list[Passage] = []
-                weights = self.settings.data_weights if len(sources) > 1 else (1,)
-                for source, weight in zip(sources, weights, strict=True):
-                    most = (self.settings.eval_tokens or budget) * weight / sum(weights)
-                    passages += TestSet.take(held_out(source, self.share_of(source)), encoder, False, most).passages
-                sets[name] = TestSet.take(passages, encoder, False, float("inf"))
-        return sets
-
-    def batches(self, encoder: Encoder, sets: dict[str, TestSet]) -> Batches:
-        keys = frozenset(
-            key_of(unit)
-            for it in sets.values()
-            for passage in it.passages
-            for unit in (passage, *paragraphs_of(passage))
+    def kind(self) -> str:
+        """The stage that the data implies. Documents and conversations mix; a preference mixes with nothing."""
+        looks = (
+            itertools.islice(source.in_order(), None if source.characters else 1000) for source in self.sources["data"]
         )
+        kinds = set(map(kind_of_passage, itertools.chain(*looks)))
+        if len(kinds) > 1 and not kinds <= {"pretrain", "sft"}:
+            raise UserError("--data mixes preferences with other text. Give one kind, and the rest as --replay-data.")
+        return "sft" if "sft" in kinds else min(kinds, default="pretrain")
+
+    def batches(self, encoder: Encoder, keys: frozenset[int]) -> Batches:
+        """`keys` are those of the text that is held out."""
         replay = self.batching.replay_fraction
         weights = self.settings.data_weights or (1,)
         shares = [(1 - replay) * weight / sum(weights) for weight in weights]
         if replay:
             shares.append(replay)
         streams = [
-            Stream(source, HoldOut(self.share_of(source), keys), replace(encoder), self.settings.seed)
+            Stream(source, HoldOut(self.share_of(source), keys), encoder, self.settings.seed)
             for source in self.trained_on[: len(shares)]
         ]
         return Batches(streams, shares, self.batching.sequences)
@@ -133,7 +117,9 @@ class Corpus:
 
     def report(self, tokenizer: Tokenizer) -> None:
         """Warn of whatever text the model will not see as it is."""
-        for warning in tokenizer_warnings(self.sample_text(JUDGED_CHARACTERS), tokenizer):
+        for warning in tokenizer_warnings(
+            self.sample_text(JUDGED_CHARACTERS), tokenizer, self.settings.special_tokens == "parse"
+        ):
             caveat(warning)
         for source in itertools.chain(*self.sources.values()):
             if +source.skipped:
@@ -153,16 +139,9 @@ class Corpus:
             if self.settings.dedupe and source.characters is None:
                 caveat("{label} is streamed, so repeats are removed only within each part of it.", label=source.label)
 
-    def may_quote_private_text(self, text: str) -> bool:
-        """Whether a model's words might come from private data. Data too large to search counts as a yes."""
-        words = " ".join(text.split())
-        starts = range(0, max(1, len(words) - QUOTE_CHARACTERS + 1), 4)
-        fragments = {words[start : start + QUOTE_CHARACTERS] for start in starts}
-        for source in self.trained_on:
-            if source.private and words:
-                if source.characters is None or source.characters > SEARCHABLE_CHARACTERS:
-                    return True
-                everything = " ".join(" ".join(f"{it.prompt or ''} {it.text}".split()) for it in source.in_order())
-                if any(fragment in everything for fragment in fragments):
-                    return True
-        return False
+
+def no_pairs() -> UserError:
+    return UserError(
+        "This needs pairs or conversations, and the data is running text. Give a table, with a messages column or "
+        "with --prompt-column and --response-column."
+    )

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest, tokenizer_warnings
+from openllm.data.encoder import Encoder
 from openllm.data.holdout import scattered
 from openllm.data.passages import Passage
 from openllm.data.sources import Source, digest_of
-from openllm.data.windows import Encoder
 from openllm.messages import Message
 from openllm.settings import Settings
 
@@ -67,14 +67,17 @@ def token_facts(passages: list[Passage], encoder: Encoder) -> dict[str, Any]:
     tokenizer, lengths, unknown = encoder.tokenizer, [], 0
     for start in range(0, len(passages), 1000):
         for tokens in encoder.tokens(passages[start : start + 1000]):
-            lengths.append(len(tokens.scored))
+            lengths.append(tokens.count)
             unknown += tokens.scored.count(tokenizer.unk) if tokenizer.unk is not None else 0
     shown = [(tokens.given + tokens.scored)[:EXAMPLE_TOKENS] for tokens in encoder.tokens(passages[:EXAMPLES])]
     return {
         "tokens": sum(lengths),
         "tokens_per_document": spread(by_document(passages, lengths)),
         "unk_share": unknown / sum(lengths),
-        "warnings": tokenizer_warnings([passage.text for passage in passages[:: len(passages) // 500 + 1]], tokenizer),
+        "warnings": tokenizer_warnings(
+            [passage.text for passage in passages[:: len(passages) // 500 + 1]], tokenizer, encoder.parses_markers
+        )
+        + sorted(encoder.said),
         "examples": list(map(tokenizer.decode, shown)),
     }
 

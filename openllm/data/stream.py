@@ -8,10 +8,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from openllm.data.encoder import Encoder
 from openllm.data.holdout import HoldOut
 from openllm.data.passages import Passage
 from openllm.data.sources import Source
-from openllm.data.windows import Encoder, Pack, count_scored
+from openllm.data.windows import Pack, count_scored
 from openllm.messages import UserError
 
 BLOCK_CHARACTERS = 2**19  # stored positions depend on this and on the order below: a change needs a new format version
@@ -111,6 +112,9 @@ class Step(NamedTuple):
     packs: list[Pack]
     tokens: int
     epoch: int  # of the first source
+
+    def first(self, count: int) -> "Step":
+        return Step(self.packs[:count], count_scored(self.packs[:count]), self.epoch)
 
 
 class Batches:

@@ -1,11 +1,16 @@
 """Text to score a model on, kept in order so that each passage's loss can be told apart."""
 
+import bisect
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from openllm.data.conversations import scored_text
+from openllm.data.encoder import Encoder
 from openllm.data.passages import Passage
-from openllm.data.windows import Encoder, Tokens, Window
+from openllm.data.tokens import Tokens
+from openllm.data.windows import Window
 
 
 @dataclass(frozen=True)
@@ -14,48 +19,68 @@ class TestSet:
 
     passages: list[Passage]
     tokens: list[Tokens]
-    windows: list[Window]
-    unknown_bytes: list[int]
+    encoder: Encoder
     # Whether pieces of a document follow each other, and so share windows as the whole document would.
-    contiguous: bool
-    complete: bool = True
+    contiguous: bool = False
+    complete: bool = True  # false if a limit on its tokens left passages out
+    is_sampled: bool = False  # the base wrote it, as tokens
+    is_in_training_text: bool = False  # nothing else could be held out
 
     @classmethod
-    def take(cls, passages: Iterable[Passage], encoder: Encoder, contiguous: bool, most_tokens: float) -> "TestSet":
-        """The first passages, up to the one that reaches `most_tokens`."""
+    def take(
+        cls, passages: Iterable[Passage], encoder: Encoder, contiguous: bool, most_tokens: float, fewest: int = 0
+    ) -> "TestSet":
+        """The first passages, up to the one that reaches `most_tokens`; or up to three times that for `fewest`."""
         kept: list[Passage] = []
         tokens: list[Tokens] = []
-        count, complete = 0, True
+        count = 0
         for passage in passages:
-            if count >= most_tokens:
-                complete = False
-                break
-            kept.append(passage)
-            tokens += encoder.tokens([passage])
-            count += len(tokens[-1].scored)
+            if count >= (most_tokens if len(kept) >= fewest else 3 * most_tokens):
+                return cls(kept, tokens, encoder, contiguous, complete=False)
+            [encoded] = encoder.tokens([passage])
+            if encoded.count:
+                kept.append(passage)
+                tokens.append(encoded)
+                count += encoded.count
+        return cls(kept, tokens, encoder, contiguous)
+
+    @cached_property
+    def windows_by_document(self) -> list[list[Window]]:
         documents: list[Tokens] = []
-        for passage, piece in zip(kept, tokens, strict=True):
-            if contiguous and documents and passage.before is not None:
+        joins = self.contiguous and self.encoder.decoder_start is None
+        for passage, piece in zip(self.passages, self.tokens, strict=True):
+            if joins and documents and passage.before is not None:
                 documents[-1].scored.extend(piece.scored)
             else:
-                documents.append(Tokens(piece.given, list(piece.scored)))
-        windows = [window for document in documents for window in encoder.windows(document)]
-        unknown = [encoder.tokenizer.unknown_bytes(passage.text) for passage in kept]
-        return cls(kept, tokens, windows, unknown, contiguous, complete)
+                documents.append(piece._replace(scored=list(piece.scored)))
+        return list(map(self.encoder.windows, documents))
 
-    def encoded_by(self, encoder: Encoder, most_tokens: float = float("inf")) -> "TestSet":
-        return self.take(self.passages, encoder, self.contiguous, most_tokens)
+    @property
+    def windows(self) -> list[Window]:
+        return list(itertools.chain(*self.windows_by_document))
 
-    def first(self, most_tokens: int) -> "TestSet":
-        """A smaller set for quick comparisons, in which each window counts as a passage."""
-        sizes = itertools.accumulate((window.scored for window in self.windows), initial=0)
-        windows = [window for window, before in zip(self.windows, sizes, strict=False) if before < most_tokens]
-        tokens = [Tokens([], [0] * window.scored) for window in windows]
-        return TestSet([Passage("")] * len(windows), tokens, windows, [0] * len(windows), contiguous=False)
+    @cached_property
+    def counts(self) -> list[int]:
+        """Each passage's scored tokens."""
+        if self.encoder.decoder_start is None:
+            return [tokens.count for tokens in self.tokens]
+        return [sum(window.scored for window in windows) for windows in self.windows_by_document]
+
+    @cached_property
+    def unknown_bytes(self) -> list[int]:
+        return [self.encoder.tokenizer.unknown_bytes(scored_text(passage)) for passage in self.passages]
 
     @property
     def token_count(self) -> int:
-        return sum(len(tokens.scored) for tokens in self.tokens)
+        return sum(self.counts)
+
+    def encoded_by(self, encoder: Encoder, most_tokens: float = float("inf")) -> "TestSet":
+        return self if self.is_sampled else self.take(self.passages, encoder, self.contiguous, most_tokens)
+
+    def first(self, most_tokens: int) -> "TestSet":
+        """A smaller set, for quick comparisons."""
+        count = bisect.bisect_left(list(itertools.accumulate(self.counts)), most_tokens) + 1
+        return replace(self, passages=self.passages[:count], tokens=self.tokens[:count])
 
 
 def in_portions(passages: Iterator[Passage], encoder: Encoder, characters: int = 2**20) -> Iterator[TestSet]:

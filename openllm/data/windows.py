@@ -1,34 +1,12 @@
-"""From passages to windows of tokens, and from windows to packed sequences."""
+"""Windows of tokens, the examples that they form, and packing those into sequences."""
 
 import bisect
-import itertools
-import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from openllm.data.passages import Passage
-from openllm.messages import UserError, caveat
-
 IGNORED = -1
-
-
-class Tokenizer(Protocol):
-    bos: int
-    eos: int
-    unk: int | None
-
-    def encode(self, texts: list[str]) -> list[list[int]]: ...
-
-    def decode(self, ids: list[int]) -> str: ...
-
-    def encode_turn(self, conversation: list[dict[str, str]], reply: str) -> tuple[list[int], list[int]]:
-        """The tokens before the reply and those of the reply, with its end, as the chat template writes them."""
-
-    def unknown_bytes(self, text: str) -> int:
-        """How much of the text is lost in <unk>."""
 
 
 class Window(NamedTuple):
@@ -61,82 +39,6 @@ class Example(NamedTuple):
 Pack = list[Example]  # what the settings call a sequence
 Rows = list[list[Window]]  # what a model reads in one pass: each pack's windows
 Sized = TypeVar("Sized", Window, Example)
-
-
-class Tokens(NamedTuple):
-    given: list[int]  # read but not scored: BOS, the end of the piece before, or a prompt
-    scored: list[int]
-
-
-@dataclass
-class Encoder:
-    tokenizer: Tokenizer
-    length: int
-    chat: bool = False
-    decoder_start: int | None = None  # set for a text-to-text model
-    shortened_prompts: int = 0
-
-    def packs(self, passages: list[Passage]) -> list[Pack]:
-        windows = (window for tokens in self.tokens(passages) for window in self.windows(tokens))
-        return pack((Example((window,)) for window in windows), self.length)
-
-    def tokens(self, passages: list[Passage]) -> list[Tokens]:
-        tokenizer = self.tokenizer
-        texts = tokenizer.encode([(passage.before or "") + passage.text for passage in passages])
-        return [self._tokens(passage, ids) for passage, ids in zip(passages, texts, strict=True)]
-
-    def _tokens(self, passage: Passage, ids: list[int]) -> Tokens:
-        tokenizer, prompt = self.tokenizer, passage.prompt
-        end = [tokenizer.eos] if passage.ends else []
-        if prompt is None and self.decoder_start is not None:
-            raise UserError(
-                "A text-to-text base learns from pairs only, replay too. Give --prompt-column and --response-column."
-            )
-        if isinstance(prompt, list):
-            return Tokens(*tokenizer.encode_turn(prompt, passage.text))
-        if prompt is not None:
-            if self.chat:
-                return Tokens(*tokenizer.encode_turn([{"role": "user", "content": prompt}], passage.text))
-            [asked] = tokenizer.encode([prompt])
-            return Tokens([tokenizer.bos, *asked] if self.decoder_start is None else [*asked, tokenizer.eos], ids + end)
-        if passage.before is None:
-            return Tokens([tokenizer.bos], ids + end)
-        # Encoded behind the end of the piece before, a piece gets the tokens that it has in the whole document.
-        shared = shared_start(tokenizer.encode([passage.before])[0], ids)
-        return Tokens(ids[shared - 1 : shared] or [tokenizer.bos], ids[shared:] + end)
-
-    def windows(self, tokens: Tokens) -> list[Window]:
-        """Every scored token is a target exactly once. Only a prompt is ever shortened."""
-        given, scored = tokens
-        source = None
-        if self.decoder_start is not None:
-            source = np.array(self._shorten(given, self.length, keep_end=1), dtype=np.int64)
-            given = [self.decoder_start]
-        else:
-            room = max(self.length + 1 - len(scored), self.length // 2)
-            given = self._shorten(given, room, keep_end=room - 1)
-        ids = np.array(given + scored, dtype=np.int64)
-        inputs, targets = ids[:-1], ids[1:].copy()
-        targets[: len(given) - 1] = IGNORED
-        starts = range(0, len(inputs), self.length)
-        return [Window(inputs[at : at + self.length], targets[at : at + self.length], source) for at in starts]
-
-    def _shorten(self, prompt: list[int], room: int, keep_end: int) -> list[int]:
-        if len(prompt) <= room:
-            return prompt
-        self.shortened_prompts += 1
-        if self.shortened_prompts == 1:
-            caveat(
-                "Some prompts do not fit {length} tokens and are shortened; every response is scored whole. Raise "
-                "--seq-len to keep more of them.",
-                length=self.length,
-            )
-        return prompt[: room - keep_end] + prompt[-keep_end:]
-
-
-def shared_start(first: list[int], second: list[int]) -> int:
-    """How many tokens both begin with."""
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def pack(items: Iterable[Sized], length: int) -> list[list[Sized]]:

@@ -43,8 +43,12 @@ def create(repo_id: str, public: bool, kind: str = "model") -> None:
     call(action, lambda: HfApi().auth_check(repo_id, repo_type=kind, write=True))
 
 
+def is_private(repo_id: str) -> bool:
+    return bool(call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi().model_info(repo_id)).private)
+
+
 def make_public(repo_id: str) -> None:
-    if call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi().model_info(repo_id)).private:
+    if is_private(repo_id):
         try:
             call(
                 Message("make {repo_id} public", repo_id=repo_id),

@@ -4,12 +4,10 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from openllm.data.passages import Passage
 from openllm.messages import warn
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.matmul import prepacked
@@ -103,11 +101,10 @@ def new_tokens(model: LanguageModel, prompt: list[int], sampling: Sampling) -> I
         ids, left = ids[-model.context // 2 :], left - room  # the positions have run out: go on from the later half
 
 
-def continuation(model: LanguageModel, prompt: Any, sampling: Sampling, chat: bool = False) -> Iterator[str]:
-    """The new text, in pieces as it comes. `prompt` is a text, or a conversation's turns."""
-    [(given, _)] = model.test_encoder(chat).tokens([Passage("", prompt=prompt)])
+def continuation(model: LanguageModel, given: list[int], sampling: Sampling) -> Iterator[str]:
+    """The new text, in pieces as it comes."""
     # A token is decoded behind those before it, which decide its leading space and can share a character with it.
-    ids = [] if model.decoder_start is not None or chat else given[-8:]
+    ids = [] if model.decoder_start is not None else given[-8:]
     shown = text = model.tokenizer.decode(ids)
     for token in new_tokens(model, given, sampling):
         ids.append(token)

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from openllm.data.windows import IGNORED, Encoder, Rows, windows_in
+from openllm.data.encoder import Encoder
+from openllm.data.windows import IGNORED, Rows, windows_in
 from openllm.hub.model_files import Licence
 from openllm.models import companions
 from openllm.models.kernels.loss import CrossEntropy, TokenLoss
 from openllm.models.output import OutputLayer
+from openllm.settings import DataSettings
 from openllm.system.device import autocast, to_device
 from openllm.system.storage import Files, write_files
 from openllm.tokenizers.interface import Tokenizer
 
-ACTIVATIONS_PER_LAYER = 20  # numbers that a layer computes, per token and unit of width
 LONGEST_EVALUATED = 8192  # tokens in one window, for bases whose context would not fit in memory
 
 
@@ -62,6 +63,8 @@ class Adapter(Protocol):
 
 
 class LanguageModel(nn.Module, ABC):
+    activations_per_layer = 20  # numbers that a layer keeps for the backward pass, per token and unit of width
+
     def __init__(self, network: Any, tokenizer: Tokenizer, origin: Origin, context: int) -> None:
         super().__init__()
         self.network, self.tokenizer, self.origin, self.context = network, tokenizer, origin, context
@@ -105,13 +108,18 @@ class LanguageModel(nn.Module, ABC):
             self.save_weights(folder, steps)
         write_files(folder, self.origin.model_files)
         companions.amend_config(folder, self.config_changes(steps))
-        companions.amend_generation_config(folder, [self.tokenizer.eos], self.origin.is_ours)
+        companions.amend_generation_config(folder, self.taught_stops(), self.origin.is_ours)
         self.tokenizer.save(folder, self.context)
 
     def stop_tokens(self) -> list[int]:
         """Where a text or a turn ends: as this run teaches it, and as the base's makers did."""
         stated = json.loads(self.origin.model_files.get("generation_config.json", "{}")).get("eos_token_id")
-        return list(dict.fromkeys([self.tokenizer.eos, *companions.as_list(stated)]))
+        return list(dict.fromkeys([*self.taught_stops(), *companions.as_list(stated)]))
+
+    def taught_stops(self) -> list[int]:
+        return list(
+            dict.fromkeys(token for token in (self.tokenizer.eos, self.tokenizer.turn_end) if token is not None)
+        )
 
     def output(self) -> OutputLayer:
         return OutputLayer(self.head())
@@ -130,7 +138,7 @@ class LanguageModel(nn.Module, ABC):
     def scoring_bytes(self, length: int) -> int:
         """About how much memory it takes to score one window: a layer's activations, and any whole logits."""
         vocabulary, width = self.embedding().weight.shape
-        return 4 * length * (ACTIVATIONS_PER_LAYER * width + (0 if self.output().fuses else 3 * vocabulary))
+        return 4 * length * (self.activations_per_layer * width + (0 if self.output().fuses else 3 * vocabulary))
 
     def place(self, device: torch.device) -> Self:
         is_quantized = getattr(self.network, "is_quantized", False)  # and so was loaded straight onto the device
@@ -140,11 +148,10 @@ class LanguageModel(nn.Module, ABC):
         for layer in self.layers():
             layer.compile(dynamic=True)
 
-    def encoder(self, length: int, chat: bool = False) -> Encoder:
-        return Encoder(self.tokenizer, length, chat, self.decoder_start)
-
-    def test_encoder(self, chat: bool = False) -> Encoder:
-        return self.encoder(self.longest_evaluated, chat)
+    def encoder(self, settings: DataSettings | None = None, length: int | None = None) -> Encoder:
+        """For evaluation, unless a length is given."""
+        chat, parses = (settings.chat_template, settings.special_tokens == "parse") if settings else (False, False)
+        return Encoder(self.tokenizer, length or self.longest_evaluated, chat, self.decoder_start, parses)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         """Whatever uses the weights runs as `model(work)`, so that DDP and FSDP see it begin and end."""

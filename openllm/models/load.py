@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from openllm.data.windows import Encoder
+from openllm.data.encoder import Encoder
 from openllm.hub.model_files import MODEL_FILES, SMALL_FILES, Licence, ModelFiles, locate
 from openllm.messages import Message, UserError, caveat, wording
 from openllm.models.configs import BaseConfig, weight_dtype
@@ -24,7 +24,7 @@ from openllm.settings.resolved import DEFAULT_SEQ_LEN
 from openllm.system import machine
 from openllm.system.device import check_room_to_train
 from openllm.tokenizers.auto import AutoTokenizer
-from openllm.tokenizers.interface import Tokenizer
+from openllm.tokenizers.interface import Tokenizer, no_chat_template
 from openllm.tokenizers.pieces import PieceTokenizer
 
 CPU = torch.device("cpu")
@@ -120,15 +120,17 @@ def load_encoder(settings: Settings) -> Encoder:
     check_chat_template(tokenizer, settings)
     text_to_text = found.json("config.json").get("is_encoder_decoder")
     return Encoder(
-        tokenizer, settings.seq_len or DEFAULT_SEQ_LEN, settings.chat_template, tokenizer.bos if text_to_text else None
+        tokenizer,
+        settings.seq_len or DEFAULT_SEQ_LEN,
+        settings.chat_template,
+        tokenizer.bos if text_to_text else None,
+        settings.special_tokens == "parse",
     )
 
 
 def check_chat_template(tokenizer: Tokenizer, settings: DataSettings) -> None:
     if settings.chat_template and not tokenizer.has_chat_template:
-        raise UserError(
-            "The tokenizer has no chat template. Name one that has with --tokenizer, or drop --chat-template."
-        )
+        raise no_chat_template()
 
 
 def load_other(

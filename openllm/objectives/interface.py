@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from openllm.data.encoder import Encoder
 from openllm.data.stream import Batches, Step
 from openllm.data.testset import TestSet
-from openllm.data.windows import Encoder, Pack
+from openllm.data.windows import Pack
 from openllm.models.interface import LanguageModel
 from openllm.models.passes import Passes
+from openllm.results.changes import Gain, gain_in_loss
 from openllm.results.evaluate import loss_on
 from openllm.results.scores import Scores
+from openllm.settings import Batching
 from openllm.settings.groups import ObjectiveSettings
 
 
@@ -33,8 +36,16 @@ class Update(NamedTuple):
     figures: Mapping[str, float] = MappingProxyType({})  # more for metrics.jsonl
 
 
+class Work(NamedTuple):
+    """In tokens."""
+
+    sampled: float = 0
+    scored: float = 0
+
+
 class Objective(ABC):
-    goal = "eval_loss"  # the score by which the best step and the learning rate are chosen
+    teaches_text = True  # whether the model is to learn the very words of its data
+    keeps_language = True  # whether the result still predicts text, so that it can forget
 
     def __init__(self, model: LanguageModel, settings: ObjectiveSettings, passes: Passes) -> None:
         self.model, self.settings, self.passes = model, settings, passes
@@ -43,22 +54,38 @@ class Objective(ABC):
     def updates(self, step: Step, steps_done: int) -> Iterator[Update]:
         """What the optimizer does in one step, which is most often a single update."""
 
+    def default_rate(self) -> float | None:
+        """None leaves it to the base."""
+        return None
+
+    def cost(self, scores: Scores) -> float:
+        """By which the best step and the learning rate are chosen, beside forgetting. It is in nats, or like them."""
+        return scores["eval_loss"].mean
+
     def encoder(self, length: int) -> Encoder:
-        return self.model.encoder(length, self.settings.chat_template)
+        return self.model.encoder(self.settings, length)
 
     def scores(self, held_out: TestSet) -> Scores:
         return {"eval_loss": loss_on(self.model, held_out, self.passes)}
 
-    def look_ahead(self, batches: Batches, steps: int, kept: dict[str, bytes]) -> None:
+    def look_ahead(self, batches: Batches, batching: Batching, steps: int, kept: dict[str, bytes]) -> None:
         """Get from the model, while it is still the base, what that many steps will need.
 
         Files that are put into `kept` are stored with the run, and are there again when it resumes.
         """
         return
 
-    def rehearse(self, batches: Batches, steps: int) -> float:
-        """Set up stand-ins for that, so that steps can be timed. Returns the seconds that `look_ahead` would take."""
-        return 0
+    def work_ahead(self, batching: Batching, steps: int) -> Work:
+        """What `look_ahead` would do, for an estimate."""
+        return Work()
+
+    def use_stand_ins(self, batching: Batching) -> None:
+        """In place of `look_ahead`, so that steps can be timed without it."""
+        return
+
+    def gain(self, base: Scores, best: Scores) -> Gain:
+        """What the verdict says of the held-out scores."""
+        return gain_in_loss(base["eval_loss"], best["eval_loss"])
 
     def state_dict(self) -> dict[str, Any]:
         return {}

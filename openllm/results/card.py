@@ -8,15 +8,29 @@ from pathlib import Path
 import yaml
 
 from openllm.hub.download import DATASET_NAME, MODEL_NAME
+from openllm.results.changes import Change, as_perplexity
 from openllm.results.result import Result
-from openllm.results.scores import perplexity
-from openllm.results.verdict import Change
 from openllm.settings import Settings
 from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS
 
 PLOT = "loss.png"
-CURVE_LABELS = {"loss": "training", "eval_loss": "held-out", "retain_loss": "earlier text"}
-ALWAYS_SHOWN = ("method", "steps", "learning_rate", "batch_size", "accumulation", "seq_len", "schedule", "seed")
+CURVE_LABELS = {
+    "loss": "training",
+    "eval_loss": "held-out",
+    "retain_loss": "earlier text",
+    "chat_loss": "conversations",
+}
+ALWAYS_SHOWN = (
+    "method",
+    "steps",
+    "learning_rate",
+    "anchor",
+    "batch_size",
+    "accumulation",
+    "seq_len",
+    "schedule",
+    "seed",
+)
 NEVER_SHOWN = (*DATA_SETTINGS, "base", "output", "push_to", "public", "overwrite", "backup_data", "row_formats")
 
 
@@ -62,13 +76,13 @@ def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
 
 def change_row(text: str, change: Change) -> tuple[str, ...]:
     def cell(value: float) -> str:
-        return f"{value:.4f}" + (f" (perplexity {perplexity(value):,.1f})" if change.unit == "loss" else "")
+        return change.figure(value) + (f" (perplexity {as_perplexity(value)})" if change.unit == "loss" else "")
 
     return f"{text}, {change.unit}", cell(change.before), cell(change.after), change.interval
 
 
 def notes(result: Result, settings: Settings) -> list[str]:
-    found = list(result.warnings)
+    found: list[str] = list(result.warnings)
     if result.added_tokens and result.layout == "openllm":
         found.append(
             f"The vocabulary has {result.added_tokens:,} more tokens than the base's. OpenLLM's own scripts assume a "
@@ -96,7 +110,7 @@ def introduction(result: Result, settings: Settings) -> Iterator[str]:
     )
     mixed = f", with {settings.replay_fraction:.0%} replay of {replay}" if settings.replay_fraction else ""
     yield f"Trained from {source_link(settings.base)} on {data}{mixed}."
-    yield f"These are the weights of step {result.step} of {settings.steps}, which had the lowest held-out loss."
+    yield f"These are the weights of step {result.step} of {settings.steps}, which did best on held-out text."
     if result.base_steps:
         yield f"With the base's {result.base_steps}, they have had {result.base_steps + result.step} steps."
     licence = result.licence.get("license", "none stated")
@@ -105,27 +119,26 @@ def introduction(result: Result, settings: Settings) -> Iterator[str]:
 
 def render(result: Result, settings: Settings) -> str:
     verdict, warnings = result.verdict, notes(result, settings)
-    changes = {"Held-out new text": verdict.new, "Earlier text": verdict.earlier}
-    withheld = "*Withheld: it may quote private training text.*"
-    samples: list[tuple[str, ...]] = [
-        (plain(it.prompt), plain(it.before or ""), withheld if it.may_be_private else plain(it.after))
-        for it in result.samples
-    ]
+    changes = {
+        "Held-out data": verdict.new,
+        "Earlier text": verdict.earlier,
+        "Conversations": verdict.chat,
+        "Terms recalled": verdict.recall,
+        "Replies that end": verdict.endings,
+    }
     sections = [
         front_matter(result, settings),
         f"# {plain(settings.push_to.split('/')[-1] if settings.push_to else result.family + '-extended')}",
         "\n".join(introduction(result, settings)),
         "## Did it get better?",
         f"**{verdict.headline}**",
-        bullets(verdict.findings),
+        bullets([finding.message for finding in verdict.findings]),
         table(
             ("", "Before", "After", "Change, with its 95% interval"),
             [change_row(text, it) for text, it in changes.items() if it],
         ),
         f"![Loss by step]({PLOT})",
         *(["## Warnings", bullets(warnings)] if warnings else []),
-        "## Samples",
-        table(("Prompt", "Before", "After"), samples),
         "## How to load it",
         f"```python\n{result.snippet(settings.push_to or 'path/to/this/folder')}```",
         "## Settings",
@@ -144,7 +157,7 @@ def write_plot(folder: Path, curves: dict[str, list[list[float]]], published_ste
     figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
     for name, label in CURVE_LABELS.items():
-        if curves[name]:
+        if curves.get(name):
             is_training = name == "loss"
             axes.plot(
                 *zip(*curves[name], strict=True),

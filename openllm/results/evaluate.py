@@ -1,5 +1,6 @@
 """Scoring a model on text."""
 
+import itertools
 import json
 import math
 import unicodedata
@@ -12,6 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from openllm.data.conversations import scored_text
+from openllm.data.corpus import no_pairs
+from openllm.data.encoder import Encoder
 from openllm.data.passages import Passage
 from openllm.data.reading.columns import Reading
 from openllm.data.sources import open_source
@@ -43,11 +47,11 @@ def losses_and_misses(model: LanguageModel, rows: Rows) -> Tensor:
 
 
 def by_passage(test_set: TestSet, values: np.ndarray) -> Score:
-    counts = [len(tokens.scored) for tokens in test_set.tokens]
+    counts = test_set.counts
     return Score(
         sums=np.bincount(np.repeat(np.arange(len(counts)), counts), values, len(counts)).tolist(),
         counts=counts,
-        bytes=[len(passage.text.encode()) for passage in test_set.passages],
+        bytes=[len(scored_text(passage).encode()) for passage in test_set.passages],
         unknown_bytes=test_set.unknown_bytes,
     )
 
@@ -58,9 +62,10 @@ def loss_on(model: LanguageModel, test_set: TestSet, passes: Passes) -> Score:
 
 def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None, max_new_tokens: int) -> dict[str, Any]:
     """The figures that the `evaluate` command prints, over all of `settings.data`."""
-    if predictions and not settings.has_pairs:
-        raise UserError("--predictions needs pairs. Name --prompt-column and --response-column.")
     source = open_source(settings.data, Reading(settings))
+    has_pairs = any(passage.prompt is not None for passage in itertools.islice(source.in_order(), 1000))
+    if (predictions or settings.has_pairs) and not has_pairs:
+        raise no_pairs()
     if (
         predictions
         and predictions.exists()
@@ -69,7 +74,7 @@ def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None,
         raise UserError(
             "{predictions} is part of the data, and would be replaced. Choose another file.", predictions=predictions
         )
-    encoder, passes = model.test_encoder(settings.chat_template), Passes(DEFAULT_SEQ_LEN, settings.batch_size)
+    encoder, passes = model.encoder(settings), Passes(DEFAULT_SEQ_LEN, settings.batch_size)
     totals: Counter[str] = Counter()
     sums: dict[str, float] = {"nats": 0, "lossless_bits": 0}
     complete = True
@@ -105,11 +110,13 @@ def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None,
         "complete": complete,
         "skipped": dict(+source.skipped),
     }
-    if settings.has_pairs:
+    if has_pairs:
         figures["token_accuracy"] = totals["first"] / totals["tokens"]
     if predictions:
-        pairs = [passage for passage, _ in zip(source.in_order(), range(totals["documents"]), strict=False)]
-        figures |= predict(model, pairs, predictions, Sampling(max_new_tokens), settings.chat_template)
+        pairs = (passage for passage in source.in_order() if passage.prompt is not None)
+        figures |= predict(
+            model, list(itertools.islice(pairs, totals["documents"])), predictions, Sampling(max_new_tokens), encoder
+        )
     return figures
 
 
@@ -122,13 +129,16 @@ class Words:
         return "".join(f" {char} " if unicodedata.east_asian_width(char) == "W" else char for char in letters).split()
 
 
-def predict(model: LanguageModel, pairs: list[Passage], path: Path, sampling: Sampling, chat: bool) -> dict[str, float]:
+def predict(
+    model: LanguageModel, pairs: list[Passage], path: Path, sampling: Sampling, encoder: Encoder
+) -> dict[str, float]:
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer, exact, rouge = RougeScorer(["rougeL"], tokenizer=Words()), 0, 0.0
     with path.open("w", encoding="utf-8") as file:
         for pair in pairs:
-            prediction = "".join(continuation(model, pair.prompt, sampling, chat)).strip()
+            given = encoder.prompt_ids(pair.prompt or "", (pair.details or {}).get("options"))
+            prediction = "".join(continuation(model, given, sampling)).strip()
             exact += prediction == pair.text.strip()
             rouge += scorer.score(pair.text, prediction)["rougeL"].fmeasure
             row = {"prompt": pair.prompt, "response": pair.text, "prediction": prediction}

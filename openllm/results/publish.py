@@ -7,14 +7,17 @@ from openllm.hub.model_files import LINEAGE, LINEAGE_FILE
 from openllm.messages import Message, UserError, warn
 from openllm.results.card import write_card
 from openllm.results.result import Result
+from openllm.results.verdict import RECITES
 from openllm.runs import branch, checkpoint, destination, lifecycle
 from openllm.runs.folder import Run
 from openllm.settings import Settings
 
 
-def upload_model(run: Run, result: Result, settings: Settings) -> str:
+def upload_model(run: Run, result: Result, settings: Settings, goes_public: bool = False) -> str:
     """The model and its card in one commit, so that the repo never holds half of one. Returns its address."""
     assert settings.push_to
+    if result.recites and (goes_public or not repos.is_private(settings.push_to)):
+        warn("{recites} {repo_id} is public.", recites=RECITES, repo_id=settings.push_to)
     write_card(run.model, result, settings)
     title = f"Publish the weights of step {result.step}"
     branch.commit_as(run.record().run_id, settings.push_to, files_under(run.model), title, only=True)
@@ -49,7 +52,7 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
             settings = settings.but(push_to=wanted).deriving(push_to=repo_id)
         if repo_id != earlier_repo or overwrite:
             branch.claim(repo_id, settings, record.model_copy(update={"state": "stopped"}))
-        url = upload_model(run, result, settings)
+        url = upload_model(run, result, settings, public)
         record.state = "completed" if is_complete else "stopped"
         lifecycle.move(run, settings, record, earlier_repo)
         upload_last_checkpoint(run, repo_id)

@@ -8,20 +8,28 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from openllm.hub.client import files_under
+from openllm.results.changes import StoredMessage
 from openllm.results.verdict import Verdict
 from openllm.runs import checkpoint
 from openllm.runs.folder import Run
 from openllm.system.formats import Format
 from openllm.system.storage import digest_of_file
 
-RESULT = Format()
+
+def from_version_1(result: dict[str, Any]) -> dict[str, Any]:
+    verdict = result["verdict"]
+    findings = [{"kind": "note", "message": text} for text in verdict["findings"]]
+    is_better = verdict["headline"].startswith("The model got better")
+    return result | {"verdict": verdict | {"findings": findings, "is_better": is_better}}
+
+
+RESULT = Format(from_version_1)
 
 
 class Sample(BaseModel):
     prompt: str
     before: str | None
     after: str
-    may_be_private: bool
 
 
 class Result(BaseModel):
@@ -34,8 +42,10 @@ class Result(BaseModel):
     text_to_text: bool
     added_tokens: int
     verdict: Verdict
-    samples: list[Sample]
-    warnings: list[str]
+    samples: list[Sample]  # they continue the user's own text, so they stay off the card
+    warnings: list[StoredMessage]
+    measures: dict[str, float] = {}  # for status.json
+    recites: bool = False
     runs_own_code: bool = False
     # Release 1.0.0 stored none of these.
     last_step: int | None = None
@@ -67,7 +77,7 @@ class Result(BaseModel):
 
     def figures(self) -> dict[str, Any]:
         """For status.json."""
-        return {"verdict": self.verdict.headline, "model_step": self.step}
+        return {"verdict": self.verdict.headline, "model_step": self.step, **self.measures}
 
     def snippet(self, location: str) -> str:
         """Python that loads the model from a repo or a folder, and continues a prompt."""
@@ -89,8 +99,8 @@ class Result(BaseModel):
     def summary(self) -> str:
         lines = [str(self.verdict)]
         for sample in self.samples:
-            versions = {"before": sample.before, "after": sample.after}
-            lines += [f"  {when:>6}: {sample.prompt + text!r}" for when, text in versions.items() if text is not None]
+            versions = {"prompt": sample.prompt, "before": sample.before, "after": sample.after}
+            lines += [f"  {when:>6}: {text!r}" for when, text in versions.items() if text is not None]
         return "\n".join(lines)
 
 

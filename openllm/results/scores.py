@@ -27,6 +27,9 @@ class Score(BaseModel):
     def mean(self) -> float:
         return sum(self.sums) / sum(self.counts)
 
+    def first(self, passages: int) -> "Score":
+        return Score(sums=self.sums[:passages], counts=self.counts[:passages])
+
     def per_byte(self) -> "Score":
         """In bits, with 8 for each byte behind an <unk>, which is otherwise a cheap way to predict anything."""
         bits = [nats / math.log(2) + 8 * lost for nats, lost in zip(self.sums, self.unknown_bytes, strict=True)]
@@ -51,7 +54,6 @@ class Scorecard(BaseModel):
     best: Evaluation | None = None  # after step 0
     last: Evaluation | None = None
     since_best: int = 0
-    base_samples: list[str] = []
 
     def add(self, evaluation: Evaluation, cost: Callable[[Evaluation], float]) -> None:
         self.last = evaluation

@@ -27,7 +27,7 @@ def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         evaluation["scores"] = {
             name: score | {"sums": score["nats"], "counts": score["tokens"]} for name, score in scores.items() if score
         }
-    return state | {"evaluator": {"scorecard": scorecard}}
+    return state | {"evaluator": {"scorecard": scorecard}, "pacer": {}}
 
 
 CHECKPOINT = Format(from_version_1)

@@ -45,6 +45,7 @@ class Record(BaseModel):
     untold_repos: list[str] = []  # whose markers have yet to learn of that state
     is_dismissed: bool = False  # in a marker: the run was deleted, or has moved to another repo
     repo_name: Literal["given", "automatic", "automatic for a stop"] = "given"
+    has_automatic_rate: bool = False
     fruitless_resumes: int = 0  # since the last new checkpoint
     sequences_per_step: int = 0  # over all processes; 0 until the settings are resolved
     fingerprints: Fingerprints = {}

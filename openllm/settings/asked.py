@@ -20,9 +20,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 DEMO: dict[str, Any] = {
     "base": "demo",
     "data": ["sample"],
-    "replay_data": ["sample-earlier"],
     "steps": 200,
-    "learning_rate": 1e-3,
+    "learning_rate": 3e-3,
     "batch_size": 8,
     "accumulation": 1,
     "eval_every": 50,
@@ -89,6 +88,8 @@ def contradictions(settings: Settings) -> Iterator[Message]:
         yield Message("--base scratch has no trained weights to keep. Use --method full.")
     if settings.is_new and (settings.add_tokens or settings.tokenizer):
         yield Message("--base scratch learns its own tokenizer. Use --vocab-size.")
+    if settings.is_new and settings.anchor not in ("auto", 0):
+        yield Message("--base scratch knows nothing for --anchor to keep. Leave it out.")
     if settings.add_tokens and is_quantized:
         yield Message("--add-tokens cannot resize a quantized base. Drop --quantize.")
     if settings.parallel == "fsdp" and (is_quantized or settings.optimizer != "adamw"):

@@ -14,7 +14,7 @@ def settings_that_open(kind: Opens) -> tuple[str, ...]:
 
 MODEL_SETTINGS, DATA_SETTINGS = settings_that_open("model"), settings_that_open("data")
 READING_SETTINGS = ("data", "split_on", "text_column", "encoding", "max_documents", "dedupe", "stream_above_mb")
-PAIR_SETTINGS = ("prompt_column", "response_column", "chat_template", "row_formats", "format_file")
+PAIR_SETTINGS = ("prompt_column", "response_column", "chat_template", "special_tokens", "row_formats", "format_file")
 
 
 def kind_of(name: str) -> Literal["switch", "list", "mapping", "choice", "number", "text"]:

@@ -4,7 +4,7 @@ import codecs
 from typing import Annotated, Any, Literal, Self
 
 import webencodings
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, PositiveFloat
 
 from openllm.settings.declaration import section
 
@@ -104,9 +104,13 @@ class DataSettings(SharedSettings):
     dedupe: bool = data_(False, "Remove exact repeats of a document")
     stream_above_mb: float = data_(64, "A larger Hub dataset is streamed; a smaller one is read whole first", ge=0)
 
+    stage: Literal["auto", "pretrain", "sft"] = stage_("auto", "What is learned; by default, what the data implies")
     prompt_column: str | None = pairs(None, "The column of prompts, which are read but not scored")
     response_column: str | None = pairs(None, "The column of responses, which are scored")
     chat_template: bool = pairs(False, "Render pairs, or a messages column, with the tokenizer's chat template")
+    special_tokens: Literal["text", "parse"] = pairs(
+        "text", "Whether a marker such as <|im_start|> in plain text is spelled out, or is that token"
+    )
     row_formats: dict[str, str] = pairs({}, 'Templates for rows, as JSON: {"question,answer": "%question% %answer%"}')
 
     eval_data: Names = held_out((), "Held-out text, never trained on; by default it is cut from the data", opens="data")
@@ -135,7 +139,9 @@ class DataSettings(SharedSettings):
 
 
 class ObjectiveSettings(DataSettings):
-    stage: Literal["auto", "pretrain", "sft"] = stage_("auto", "What is learned; by default, what the data implies")
+    anchor: NonNegativeFloat | Literal["auto"] = held_out(
+        "auto", "Weight of the pull toward the base's own predictions, which keeps what it knew; 0 is plain training"
+    )
 
 
 class OptimizerSettings(SharedSettings):
@@ -150,7 +156,9 @@ class RunSettings(SharedSettings):
     steps: int = training(1000, "Optimizer steps", ge=1)
     epochs: float | None = training(None, "Passes over the data, in place of steps", gt=0)
     minutes: float | None = training(None, "Time budget, in place of steps", gt=0)
-    learning_rate: PositiveFloat | Literal["auto"] = training(3e-4, "Peak rate, or auto to pick it by short trials")
+    learning_rate: PositiveFloat | Literal["auto"] | None = training(
+        None, "Peak rate, or auto to pick it by short trials; by default 3e-4 for OpenLLM's bases, and else auto"
+    )
     batch_size: int = training(4, "Sequences per pass, in each process", ge=1)
     accumulation: int = training(4, "Passes per step", ge=1)
     seq_len: int | None = training(None, "Tokens per sequence; by default 512, or the base's context if less", ge=8)

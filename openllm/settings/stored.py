@@ -11,7 +11,9 @@ from openllm.system.formats import Format
 
 
 def from_version_1(values: dict[str, Any]) -> dict[str, Any]:
-    values.setdefault("as_release", "1.0")
+    values = {"as_release": "1.0", "anchor": 0} | values
+    if values.get("preset") != "fast":
+        values.setdefault("learning_rate", 3e-4)
     # It did not say what was derived. A warmup that is just what the steps would give most likely was.
     steps, warmup = values.get("steps"), values.get("warmup_steps")
     if isinstance(steps, int) and warmup == default_warmup(steps):

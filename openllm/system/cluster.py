@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, distributed, nn
 from openllm.messages import Message, UserError, explain
 
 T = TypeVar("T")
+IS_ALONE = ContextVar("is_alone", default=False)
 PATIENCE = datetime.timedelta(hours=1)  # the main process may be downloading or saving a large model
 
 
@@ -21,7 +23,17 @@ def rank() -> int:
 
 
 def size() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+    return distributed.get_world_size() if distributed.is_initialized() and not IS_ALONE.get() else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this, the main process shares no work."""
+    token = IS_ALONE.set(True)
+    try:
+        yield
+    finally:
+        IS_ALONE.reset(token)
 
 
 @contextmanager
@@ -95,6 +107,10 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def on_main(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,13 +1,18 @@
 """A `transformers` tokenizer, with stand-ins for the special tokens that it lacks."""
 
+import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from openllm.data.windows import shared_start
+from openllm.data.conversations import PLACEHOLDER
+from openllm.data.tokens import Turn
 from openllm.hub.model_files import SMALL_FILES, TOKENIZER_FILES, ModelFiles
 from openllm.messages import UserError, caveat, first_line
 from openllm.system.storage import amend_json, read_json, write_files
+from openllm.tokenizers.interface import no_chat_template
 
+NOT_FOR_A_ROW = ("chat_template", "tokenize", "add_generation_prompt", "continue_final_message")
 NEW_EOS = "<|endoftext|>"
 
 
@@ -41,36 +46,48 @@ class AutoTokenizer:
         # Without a BOS, EOS opens a document too, so that its first token is scored.
         self.bos: int = self.eos if inner.bos_token_id is None else inner.bos_token_id
         self.unk: int | None = None if inner.unk_token_id in (self.bos, self.eos) else inner.unk_token_id
+        added = inner.added_tokens_decoder
+        self.markers = [token.content for token in added.values() if token.special and token.content != "<unk>"]
+        sentinels = (inner.convert_tokens_to_ids(f"<extra_id_{number}>") for number in range(100))
+        self.sentinels: list[int] = (
+            list(itertools.takewhile(added.__contains__, sentinels)) if "<extra_id_0>" in self.markers else []
+        )
+        self.turn_end = self._find_turn_end()
+
+    def _find_turn_end(self) -> int | None:
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
+        try:
+            after_reply = self.render(turns, {}).partition(PLACEHOLDER)[2]
+        except UserError:
+            return None
+        added = self.inner.added_tokens_decoder
+        return next(
+            (it for it in self.encode([after_reply], True)[0] if it in added and added[it].content.strip()), None
+        )
 
     def _call(self, text: Any, **options: Any) -> Any:
         return self.inner(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        # A special token's name in a user's text is text.
-        return self._call(texts, split_special_tokens=True)["input_ids"] if texts else []
+    def encode(self, texts: list[str], parses_markers: bool = False) -> list[list[int]]:
+        return self._call(texts, split_special_tokens=not parses_markers)["input_ids"] if texts else []
 
     def decode(self, ids: list[int]) -> str:
         shown = [token for token in ids if token not in (self.bos, self.eos)]
         return self.inner.decode(shown, clean_up_tokenization_spaces=False)
 
-    def encode_turn(self, conversation: list[dict[str, str]], reply: str) -> tuple[list[int], list[int]]:
+    def render(self, turns: list[Turn], options: Mapping[str, Any], opens_reply: bool = False) -> str:
+        if not self.has_chat_template:
+            raise no_chat_template()
+        # A row's options are the template's variables, and never another template.
+        variables = {name: value for name, value in options.items() if name not in NOT_FOR_A_ROW}
         try:
-            asked = self.inner.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
-            whole = self.inner.apply_chat_template(
-                [*conversation, {"role": "assistant", "content": reply}], tokenize=False
-            )
+            return self.inner.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens_reply, **variables)
         except ImportError:
             raise
         except Exception as error:  # a template can raise anything
             raise UserError(
                 "The chat template refuses a conversation ({reason}). Correct its turns.", reason=first_line(error)
             ) from None
-        prompt, ids = self._call([asked, whole], split_special_tokens=False)["input_ids"]
-        shared = shared_start(prompt, ids)
-        answer = ids[shared:]
-        # What a template writes after the turn's EOS is never generated.
-        end = answer.index(self.eos) if self.eos in answer else len(answer)
-        return ids[:shared] or [self.bos], [*answer[:end], self.eos]
 
     def unknown_bytes(self, text: str) -> int:
         if self.unk is None or not self.inner.is_fast:

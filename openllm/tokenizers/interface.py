@@ -3,12 +3,19 @@
 from pathlib import Path
 from typing import Protocol
 
-from openllm.data import windows
+from openllm.data import tokens
+from openllm.messages import UserError
 
 
-class Tokenizer(windows.Tokenizer, Protocol):
+class Tokenizer(tokens.Tokenizer, Protocol):
     size: int
-    has_chat_template: bool
 
     def save(self, folder: Path, context: int) -> None:
         """Write it as others load it. Call this after the model's config.json is written."""
+
+
+def no_chat_template() -> UserError:
+    return UserError(
+        "The tokenizer has no chat template, which conversations and --chat-template need. Name one that has with "
+        "--tokenizer, or train on plain pairs with --prompt-column and --response-column."
+    )

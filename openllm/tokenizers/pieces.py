@@ -1,13 +1,17 @@
 """OpenLLM's SentencePiece tokenizer, and the same tokenizer as `transformers` reads it."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
+from openllm.data.tokens import Turn
 from openllm.messages import UserError
 from openllm.system.storage import write_json
+from openllm.tokenizers.interface import no_chat_template
 
 SPACE = "▁"
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
@@ -16,12 +20,14 @@ NORMAL = ModelProto.SentencePiece.NORMAL
 
 class PieceTokenizer:
     has_chat_template = False
+    turn_end: int | None = None
 
     def __init__(self, model: bytes) -> None:
         self.model = model
         self.processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.size, self.bos, self.eos = processor.vocab_size(), processor.bos_id(), processor.eos_id()
         self.unk: int | None = processor.unk_id()
+        self.markers, self.sentinels = processor.id_to_piece([self.bos, self.eos]), list[int]()
         # Trained on as <unk>, a line break would teach the model to write <unk>.
         self.unspellable = [char for char in "\n\r\t" if self.unk in processor.encode(f"{SPACE}{char}{SPACE}")]
 
@@ -44,14 +50,20 @@ class PieceTokenizer:
             text = text.replace(char, " ")
         return text
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return [self.processor.encode(self.spellable(text)) for text in texts]
+    def encode(self, texts: list[str], parses_markers: bool = False) -> list[list[int]]:
+        if not parses_markers:
+            return [self.processor.encode(self.spellable(text)) for text in texts]
+        markers = re.compile(f"({'|'.join(map(re.escape, self.markers))})")
+        return [[token for part in markers.split(text) for token in self._marker_or_text(part)] for text in texts]
+
+    def _marker_or_text(self, part: str) -> list[int]:
+        return [self.processor.piece_to_id(part)] if part in self.markers else self.encode([part])[0]
 
     def decode(self, ids: list[int]) -> str:
         return self.processor.decode([token for token in ids if token < self.size])
 
-    def encode_turn(self, conversation: list[dict[str, str]], reply: str) -> tuple[list[int], list[int]]:
-        raise NotImplementedError("a run with --chat-template is refused earlier, by has_chat_template")
+    def render(self, turns: list[Turn], options: Mapping[str, Any], opens_reply: bool = False) -> str:
+        raise no_chat_template()
 
     def unknown_bytes(self, text: str) -> int:
         pieces = self.processor.encode(self.spellable(text), out_type=str)

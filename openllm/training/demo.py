@@ -9,7 +9,8 @@ from openllm.runs.folder import Record
 from openllm.settings import ModelSettings, Settings
 from openllm.system import cluster
 from openllm.system.storage import atomic_folder
-from openllm.training.prepare import prepare, schedule_of
+from openllm.training.pacer import schedule_of
+from openllm.training.prepare import prepare
 
 BASE = Settings(
     base="scratch",

@@ -23,10 +23,10 @@ from openllm.runs import checkpoint
 from openllm.runs.folder import Record, Run
 from openllm.settings import Settings
 from openllm.system import device
-from openllm.training import trials
 from openllm.training.prepare import prepare
 from openllm.training.resume import resume
 from openllm.training.start import start
+from openllm.training.timing import seconds_per_step
 
 STEPS = 6
 # A constant rate, so that a run which is lengthened takes the steps of one that was long from the start.
@@ -146,7 +146,7 @@ def mean_gradients_of(run: Run) -> list[Tensor]:
 
 def check_speed(settings: Settings) -> Iterator[dict[str, Any]]:
     prepared = prepare(settings.but(batch_size=2 if settings.device == "cpu" else 32), Record())
-    speed = round(prepared.batches.next_step().tokens / trials.seconds_per_step(prepared.learner, prepared.batches))
+    speed = round(prepared.batches.next_step().tokens / seconds_per_step(prepared.learner, prepared.batches))
     weights = sum(weight.numel() for weight in prepared.learner.model.parameters())
     name = f"a model of {weights / 1e6:.0f} million weights trains"
     yield {"name": name, "ok": True, "detail": f"{speed:,} tokens/s", "tokens_per_second": speed}

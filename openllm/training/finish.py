@@ -1,7 +1,7 @@
 """After the last step: the model folder, with its verdict and card."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -10,15 +10,17 @@ from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.models.methods.choice import trained_weights
 from openllm.results import card, export
+from openllm.results.changes import Change, compare
 from openllm.results.result import Result, Sample, digests_of_model
-from openllm.results.verdict import judge
+from openllm.results.verdict import Evidence, judge
 from openllm.runs.checkpoint import Checkpoint
 from openllm.runs.folder import Run
-from openllm.system import machine
+from openllm.system import cluster, machine
 from openllm.system.storage import atomic_folder
 from openllm.tokenizers.pieces import PieceTokenizer
 from openllm.training.assembly import assemble
-from openllm.training.evaluator import SAMPLE_PROMPTS, samples
+from openllm.training.baseline import Baseline
+from openllm.training.evaluator import Evaluator
 from openllm.training.prepare import Prepared
 
 
@@ -38,7 +40,9 @@ def load_trained(model: LanguageModel, path: Path) -> None:
             weight.copy_(stored.get_tensor(name))
 
 
-def export_best(run: Run, prepared: Prepared, saved: Checkpoint, warnings: list[str], is_final: bool) -> Result:
+def export_best(
+    run: Run, prepared: Prepared, baseline: Baseline, saved: Checkpoint, warnings: list[Any], is_final: bool
+) -> Result:
     settings, scorecard = prepared.settings, prepared.evaluator.scorecard
     assert scorecard.best
     prepared.learner.restart()  # drops the optimizer's state, so that the export never sets the peak
@@ -50,7 +54,7 @@ def export_best(run: Run, prepared: Prepared, saved: Checkpoint, warnings: list[
     layout: Literal["openllm", "transformers"] = (
         "openllm" if isinstance(model.tokenizer, PieceTokenizer) else "transformers"
     )
-    before = dict(zip(SAMPLE_PROMPTS, scorecard.base_samples, strict=False))
+    probed, samples = ask_again(baseline, model)
     result = Result(
         step=scorecard.best.step,
         is_final=is_final,
@@ -62,16 +66,10 @@ def export_best(run: Run, prepared: Prepared, saved: Checkpoint, warnings: list[
         layout="adapter" if model.adapter else layout,
         text_to_text=model.decoder_start is not None,
         added_tokens=model.origin.added_tokens,
-        verdict=judge(scorecard, settings),
-        samples=[
-            Sample(
-                prompt=prompt,
-                before=before.get(prompt),
-                after=text,
-                may_be_private=prepared.corpus.may_quote_private_text(text),
-            )
-            for prompt, text in zip(SAMPLE_PROMPTS, samples(model), strict=True)
-        ],
+        verdict=judge(evidence_of(prepared.evaluator, probed), settings),
+        samples=samples,
+        measures={"model_eval_loss": scorecard.best.scores["eval_loss"].mean, **recall_figures(probed)},
+        recites="recited" in probed and probed["recited"].difference > 0,
         warnings=warnings,
         runs_own_code=any(name.endswith(".py") for name in model.origin.model_files),
     )
@@ -82,3 +80,31 @@ def export_best(run: Run, prepared: Prepared, saved: Checkpoint, warnings: list[
         result.digests = digests_of_model(draft)
     result.save(run)
     return result
+
+
+def ask_again(baseline: Baseline, model: LanguageModel) -> tuple[dict[str, Change], list[Sample]]:
+    if not baseline.probes or not baseline.answers:
+        return {}, []
+    with cluster.alone():  # the other processes have gone
+        before, after = baseline.answers, baseline.probes.ask(model)
+    texts = zip(baseline.probes.prompts, before.samples, after.samples, strict=True)
+    changes = {name: compare(score, after.scores[name], "share") for name, score in before.scores.items()}
+    return changes, [Sample(prompt=prompt, before=was, after=now) for prompt, was, now in texts]
+
+
+def recall_figures(probed: dict[str, Change]) -> dict[str, float]:
+    return {"base_recall": probed["recall"].before, "recall": probed["recall"].after} if "recall" in probed else {}
+
+
+def evidence_of(evaluator: Evaluator, probed: dict[str, Change]) -> Evidence:
+    scorecard, earlier = evaluator.scorecard, evaluator.earlier.get("retain_loss")
+    base = scorecard.original or scorecard.base
+    assert base and scorecard.best
+    return Evidence(
+        evaluator.objective.gain(base.scores, scorecard.best.scores),
+        scorecard,
+        probed,
+        is_earlier_text_sampled=earlier is not None and earlier.is_sampled,
+        is_held_out_text_trained_on=evaluator.held_out.is_in_training_text,
+        is_held_out_text_limited=not evaluator.held_out.complete,
+    )

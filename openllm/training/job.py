@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from openllm.messages import Message, UserError, sentences, tell
-from openllm.models.load import load_base
 from openllm.results.publish import upload_model
 from openllm.results.result import Result
 from openllm.runs import branch, checkpoint, destination, lifecycle, trackers
@@ -14,9 +13,12 @@ from openllm.runs.folder import Record, Run
 from openllm.runs.progress import Progress
 from openllm.settings import Settings
 from openllm.system import cluster, device
+from openllm.system.shelf import ShelvedWeights
 from openllm.training import demo, trials
+from openllm.training.baseline import Baseline, meet_base
 from openllm.training.finish import export_best
 from openllm.training.loop import train
+from openllm.training.pacer import MOST_RETREATS, schedule_of
 from openllm.training.prepare import Prepared, prepare, restore
 from openllm.training.resources import check_disk
 from openllm.training.saver import Saver
@@ -36,40 +38,44 @@ def run_job(
             settings, record = cluster.from_main(open_run)
             cluster.from_main(lambda: trackers.check_installed(settings.report_to))
             stored = cluster.from_main(lambda: checkpoint.latest(run) if run else None)
-            prepared = get_ready(run, settings, record, stored)
+            prepared, baseline = get_ready(run, settings, record, stored)
             settings = cluster.from_main(lambda: begin(run, prepared))
         prepared = prepared._replace(settings=settings)
+        progress.update(**baseline.figures())
         earlier_metrics = (stored.path / checkpoint.METRICS).read_text() if run and stored else ""
         saver = Saver(run, prepared, stored)
         try:
             with progress.training(settings, earlier_metrics):
                 came_to_end = train_and_save(run, prepared, saver, progress, stop)
             if run:
-                conclude(run, prepared, saver, progress, came_to_end, stop)
+                conclude(run, prepared, baseline, saver, progress, came_to_end, stop)
         except Exception:
             saver.finish_uploads()
             raise
 
 
-def get_ready(run: Run | None, settings: Settings, record: Record, stored: Checkpoint | None) -> Prepared:
+def get_ready(
+    run: Run | None, settings: Settings, record: Record, stored: Checkpoint | None
+) -> tuple[Prepared, Baseline]:
     demo.make_base_if_named(settings)
     holder = stored.path if stored else run.prepared if run and record.resolved else None
     prepared = prepare(
         settings, record, stored, cluster.from_main(lambda: checkpoint.kept_files(holder) if holder else {})
     )
-    settings, learner = prepared.settings, prepared.learner
-    cluster.from_main(lambda: check_disk(run.path, learner.model, prepared.settings) if run else None)
-    learner.objective.look_ahead(prepared.batches, settings.steps, prepared.kept)
+    cluster.from_main(lambda: check_disk(run.path, prepared.learner.model, prepared.settings) if run else None)
+    baseline = meet_base(prepared, is_resumed=stored is not None)
+    settings, learner, batching = prepared.settings, prepared.learner, prepared.corpus.batching
+    is_automatic = settings.learning_rate == "auto" or record.has_automatic_rate
+    is_early = stored is None or stored.step < (MOST_RETREATS + 1) * max(1, settings.steps // 10)
+    start = ShelvedWeights(learner.weights) if is_automatic and is_early else None
+    if start and settings.learning_rate == "auto":
+        rate = trials.choose_rate(learner, prepared.batches, prepared.evaluator, settings, batching, start)
+        settings = settings.deriving(learning_rate=rate)
+    prepared.pacer.begin(schedule_of(settings), batching, start)
     if stored:
         restore(prepared, stored)
-    elif not settings.is_new:
-        prepared.evaluator.meet_base(load_base(settings).place(learner.model.device) if settings.add_tokens else None)
-    if settings.learning_rate == "auto":
-        rate = trials.choose_rate(
-            learner, prepared.batches, prepared.evaluator, settings.steps, prepared.corpus.batching
-        )
-        return prepared._replace(settings=settings.deriving(learning_rate=rate))
-    return prepared
+    record = prepared.record.model_copy(update={"has_automatic_rate": is_automatic})
+    return prepared._replace(settings=settings, record=record), baseline
 
 
 def begin(run: Run | None, prepared: Prepared) -> Settings:
@@ -98,13 +104,20 @@ def train_and_save(run: Run | None, prepared: Prepared, saver: Saver, progress: 
     return came_to_end
 
 
-def conclude(run: Run, prepared: Prepared, saver: Saver, progress: Progress, came_to_end: bool, stop: Stop) -> None:
+def conclude(
+    run: Run, prepared: Prepared, baseline: Baseline, saver: Saver, progress: Progress, came_to_end: bool, stop: Stop
+) -> None:
+    if prepared.pacer.retreats:
+        prepared = prepared._replace(
+            settings=prepared.settings.deriving(learning_rate=prepared.pacer.schedule.peak_rate)
+        )
+        run.save(prepared.settings, run.record())
     settings, steps = prepared.settings, prepared.learner.steps_done
     result, place = None, None
     if saver.latest and prepared.evaluator.scorecard.best:
         progress.update(eta_seconds=None)
         progress.say("Training", Message("Writing the model."))
-        result = export_best(run, prepared, saver.latest, progress.caveats, came_to_end)
+        result = export_best(run, prepared, baseline, saver.latest, progress.caveats, came_to_end)
         tell(result.summary())
         progress.update(**result.figures())
         place = Message("The model is in {folder}.", folder=run.model)

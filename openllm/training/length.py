@@ -7,9 +7,7 @@ from openllm.data.corpus import Corpus
 from openllm.data.stream import Batches
 from openllm.messages import UserError, tell
 from openllm.settings import Settings
-from openllm.training import trials
-from openllm.training.evaluator import Evaluator
-from openllm.training.learner import Learner
+from openllm.training.timing import Estimate
 
 EXACT_EPOCH_BLOCKS = 20
 
@@ -35,13 +33,14 @@ def with_epochs_as_steps(settings: Settings, corpus: Corpus, batches: Batches) -
     return with_steps(settings, math.ceil(settings.epochs * per_pass))
 
 
-def with_minutes_as_steps(settings: Settings, learner: Learner, batches: Batches, evaluator: Evaluator) -> Settings:
+def with_minutes_as_steps(estimate: Estimate) -> Settings:
+    settings = estimate.settings
     if not settings.minutes:
         return settings
-    timing, budget = trials.time_parts(learner, batches, evaluator, settings.steps), 60 * settings.minutes
-    candidates = range(1, int(budget / timing.step) + 2)
-    fitting = bisect.bisect_right(candidates, budget, key=lambda steps: timing.seconds_for(steps, settings))
-    return with_steps(settings, max(1, fitting))
+    candidates = range(1, int(60 * settings.minutes / estimate.timing.step) + 2)
+    return with_steps(
+        settings, max(1, bisect.bisect_right(candidates, 60 * settings.minutes, key=estimate.seconds_for))
+    )
 
 
 def with_steps(settings: Settings, steps: int) -> Settings:

@@ -4,12 +4,11 @@ from openllm.data.advice import MANY_PASSES, warn_of_passes
 from openllm.data.stream import Batches, Step
 from openllm.messages import UserError, tell, warn
 from openllm.runs.progress import Progress
-from openllm.settings import Schedule
 from openllm.system import cluster
 from openllm.system.device import peak_memory_bytes
 from openllm.training.evaluator import DivergedError
 from openllm.training.learner import Learner
-from openllm.training.prepare import Prepared, schedule_of
+from openllm.training.prepare import Prepared
 from openllm.training.saver import Saver
 from openllm.training.stopping import Stop
 
@@ -18,22 +17,22 @@ MOST_BAD_STEPS = 10
 
 def train(prepared: Prepared, saver: Saver, progress: Progress, stop: Stop) -> bool:
     """Returns whether the run came to its end, rather than being stopped."""
-    settings, learner, evaluator = prepared.settings, prepared.learner, prepared.evaluator
-    schedule = schedule_of(settings)
+    settings, learner, evaluator, pacer = prepared.settings, prepared.learner, prepared.evaluator, prepared.pacer
     if learner.steps_done == 0:
         progress.record(evaluator.record(0))
-    while learner.steps_done < schedule.steps and not evaluator.out_of_patience(settings.patience):
+    while learner.steps_done < settings.steps and not evaluator.out_of_patience(settings.patience):
         batch = next_batch(prepared.batches, saver, stop)
         if batch is None:
             return False
-        line = learner.step(batch, schedule.rate_after(learner.steps_done))
+        line = learner.step(batch, pacer.rate())
         step = learner.steps_done
         progress.record(line, peak_memory_bytes(learner.model.device))
         note_pass(batch.epoch + 1, prepared.batches, progress)
-        check_health(learner, schedule)
-        if step % settings.eval_every == 0 or step == schedule.steps:
+        went_back = pacer.watch()
+        check_health(learner, settings.steps)
+        if step % settings.eval_every == 0 or step == settings.steps:
             progress.record(evaluator.record(step))
-        if saver.is_due(step):
+        if went_back or saver.is_due(step):
             saver.save()
     return True
 
@@ -61,8 +60,8 @@ def note_pass(number: int, batches: Batches, progress: Progress) -> None:
             warn_of_passes(number)
 
 
-def check_health(learner: Learner, schedule: Schedule) -> None:
-    if learner.bad_steps >= min(MOST_BAD_STEPS, schedule.steps):
+def check_health(learner: Learner, steps: int) -> None:
+    if learner.bad_steps >= min(MOST_BAD_STEPS, steps):
         raise DivergedError(learner.steps_done)
     if learner.bad_steps == 1:
         warn(

@@ -11,10 +11,11 @@ from openllm.runs.folder import Record
 from openllm.runs.progress import Progress
 from openllm.settings import Settings
 from openllm.system import cluster, device, machine
-from openllm.training import demo, length, trials
+from openllm.training import demo, length
 from openllm.training.learner import Learner
 from openllm.training.prepare import prepare
 from openllm.training.resources import trained_bytes
+from openllm.training.timing import Estimate
 
 DISK_BYTES_PER_SECOND = 4e8  # assumed, since nothing may be written; saving is a small share of any run
 EXPORT_SECONDS = 2
@@ -31,20 +32,23 @@ def plan(settings: Settings) -> dict[str, Any]:
             name = destination.automatic_name(model.origin.family, model.origin.steps + settings.steps, settings)
             repo_id = destination.choose(settings.push_to, name, prepared.record.run_id, settings.overwrite)
         preparing = time.time() - psutil.Process().create_time()
-        timing = trials.time_parts(learner, prepared.batches, prepared.evaluator, settings.steps)
+        estimate = Estimate(
+            settings, learner, prepared.batches, prepared.evaluator, prepared.corpus.batching, prepared.writer
+        )
+        running = estimate.seconds_for(settings.steps)
         passes = length.passes_over_data(settings.steps, prepared.corpus, prepared.batches)
         drawn = [prepared.batches.next_step().tokens for _ in range(min(settings.steps, 20))]
-    running = timing.seconds_for(settings.steps, settings)
     seconds, price = preparing + running + seconds_to_write(learner, settings, running), machine.dollars_per_hour()
-    copy_for_trials = trained_bytes(model) if settings.learning_rate == "auto" else 0
     return {
         "seconds": round(seconds, 1),
-        "peak_memory_bytes": device.peak_memory_bytes(model.device) + copy_for_trials,
+        "peak_memory_bytes": device.peak_memory_bytes(model.device),
         "tokens": round(settings.steps * sum(drawn) / len(drawn)),
         "passes": passes and round(passes, 2),
         "warnings": progress.warnings,
         "steps": settings.steps,
-        "seconds_per_step": round(timing.step, 4),
+        "stage": settings.stage,
+        "anchor": settings.anchor,
+        "seconds_per_step": round(estimate.timing.step, 4),
         "dollars": None if price is None else round(price * seconds / 3600, 2),
         "repo_id": repo_id,
         "device": device.describe(model.device, model.precision),

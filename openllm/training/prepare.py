@@ -4,30 +4,33 @@ from typing import Any, NamedTuple
 
 from openllm.data.advice import warn_of_passes
 from openllm.data.corpus import Corpus, with_row_formats
+from openllm.data.judging import hold_out
 from openllm.data.stream import Batches
 from openllm.hub.model_files import locate
-from openllm.messages import UserError, warn
-from openllm.models.interface import LanguageModel
+from openllm.messages import warn
 from openllm.models.load import check_chat_template, load_base
-from openllm.models.native.gpt import SHAPES
+from openllm.models.own_text import Writer
+from openllm.objectives.anchor import Anchored
 from openllm.objectives.interface import objective_of
 from openllm.results import export
 from openllm.runs import checkpoint
 from openllm.runs.checkpoint import Checkpoint
 from openllm.runs.fingerprints import Fingerprints, check_unchanged
 from openllm.runs.folder import Record
-from openllm.settings import Batching, Schedule, Settings
+from openllm.settings import Settings
 from openllm.settings.flags import MODEL_SETTINGS
-from openllm.settings.resolved import DEFAULT_REPLAY, DEFAULT_SEQ_LEN, default_warmup
+from openllm.settings.resolved import default_warmup
 from openllm.system import cluster
 from openllm.system.device import choose_device, choose_dtype
 from openllm.system.storage import Files
-from openllm.training import length
+from openllm.training import defaults, length
 from openllm.training.assembly import assemble, compile_if_it_pays, learn_tokenizer, set_up_for_training
-from openllm.training.evaluator import Evaluator, evaluation_budget
+from openllm.training.evaluator import Evaluator
 from openllm.training.learner import Learner
-from openllm.training.resources import fitting_passes, fitting_window
+from openllm.training.pacer import Pacer
+from openllm.training.resources import fitting_passes, fitting_window, has_room_for_head
 from openllm.training.tensors import load_weights, read_tensors
+from openllm.training.timing import Estimate
 
 
 class Prepared(NamedTuple):
@@ -37,10 +40,12 @@ class Prepared(NamedTuple):
     learner: Learner
     batches: Batches
     evaluator: Evaluator
+    pacer: Pacer
+    writer: Writer | None  # of text like the base's, if the run can forget
     kept: dict[str, bytes]  # files that are made before step 1, and go into every checkpoint
 
     def owners_of_state(self) -> dict[str, Any]:
-        return {"learner": self.learner, "batches": self.batches, "evaluator": self.evaluator}
+        return {"learner": self.learner, "batches": self.batches, "evaluator": self.evaluator, "pacer": self.pacer}
 
 
 def prepare(
@@ -57,7 +62,7 @@ def prepare(
     if base:
         cluster.from_main(lambda: export.rehearse(base, settings))
 
-    batching = resolve_batching(settings, record, base)
+    batching = defaults.resolve_batching(settings, record, base)
     settings = with_row_formats(settings).deriving(seq_len=batching.seq_len)
     if settings.replay_data:
         settings = settings.deriving(replay_fraction=batching.replay_fraction)
@@ -65,6 +70,8 @@ def prepare(
     check_unchanged(record.fingerprints, corpus.fingerprints())
     settings, fingerprints = settings.but(**corpus.pinned_names()), corpus.fingerprints() | fingerprints
     record = record.model_copy(update={"sequences_per_step": batching.sequences, "fingerprints": fingerprints})
+
+    settings = defaults.with_stage(settings, corpus)
 
     kept = dict(kept or cluster.from_main(lambda: learn_tokenizer(base, corpus, settings)))
     model = assemble(base, settings, kept)
@@ -80,20 +87,25 @@ def prepare(
     # A resumed run keeps its window, or its losses could not be compared.
     window = stored.state["evaluator"].get("longest_window", model.longest_evaluated) if stored else None
     model.longest_evaluated = window or fitting_window(model, settings, batching.seq_len)
-    budget = evaluation_budget(settings.eval_every, batching)
-    sets = corpus.test_sets(objective.encoder(model.longest_evaluated), budget)
-    batches = corpus.batches(objective.encoder(batching.seq_len), sets)
+    held_out = hold_out(
+        corpus, objective.encoder(model.longest_evaluated), model.encoder(settings), settings.eval_every
+    )
+    batches = corpus.batches(objective.encoder(batching.seq_len), held_out.keys)
     corpus.report(model.tokenizer)
-    evaluator = Evaluator(objective, sets["new"], {"retain_loss": sets["earlier"]} if "earlier" in sets else {})
+    evaluator = Evaluator(objective, held_out.new, {"retain_loss": held_out.earlier} if held_out.earlier else {})
 
+    settings = defaults.with_anchor_and_rate(settings, objective)
+    writer = Writer(model, settings) if base and model.decoder_start is None and objective.keeps_language else None
+    if writer and settings.anchor:
+        objective = Anchored(objective, float(settings.anchor), writer, has_room_for_head(model, settings, passes))
     settings = length.with_epochs_as_steps(settings, corpus, batches)
     compile_if_it_pays(model, settings, batching)
     learner = Learner(objective, settings)
-    settings = length.with_minutes_as_steps(settings, learner, batches, evaluator)
+    settings = length.with_minutes_as_steps(Estimate(settings, learner, batches, evaluator, batching, writer))
     if settings.warmup_steps is None:
         settings = settings.deriving(warmup_steps=default_warmup(settings.steps))
     warn_of_passes(length.passes_over_data(settings.steps, corpus, batches) or 0)
-    return Prepared(settings, record, corpus, learner, batches, evaluator, kept)
+    return Prepared(settings, record, corpus, learner, batches, evaluator, Pacer(learner, evaluator), writer, kept)
 
 
 def pin_models(settings: Settings) -> tuple[Settings, Fingerprints]:
@@ -101,26 +113,6 @@ def pin_models(settings: Settings) -> tuple[Settings, Fingerprints]:
     found = {setting: locate(name) for setting, name in names.items() if name not in (None, "scratch")}
     pinned = settings.but(**{setting: files.name for setting, files in found.items()})
     return pinned, {setting: files.fingerprints() for setting, files in found.items()}
-
-
-def resolve_batching(settings: Settings, record: Record, base: LanguageModel | None) -> Batching:
-    context = base.context if base else settings.context or SHAPES[settings.size]["block_size"]
-    seq_len = settings.seq_len or min(DEFAULT_SEQ_LEN, context)
-    if seq_len > context:
-        raise UserError(
-            "--seq-len {seq_len} is more than the base's context of {context}. Lower it.",
-            seq_len=seq_len,
-            context=context,
-        )
-    replay = DEFAULT_REPLAY if settings.replay_fraction is None else settings.replay_fraction
-    sequences = record.sequences_per_step or settings.batch_size * settings.accumulation * cluster.size()
-    return Batching(seq_len, sequences, replay if settings.replay_data else 0)
-
-
-def schedule_of(settings: Settings) -> Schedule:
-    """Once the length and the rate are derived."""
-    assert settings.warmup_steps is not None and isinstance(settings.learning_rate, float)
-    return Schedule(settings.steps, settings.warmup_steps, settings.learning_rate, settings.schedule)
 
 
 def restore(prepared: Prepared, stored: Checkpoint) -> None:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from openllm.messages import UserError, warn, wording
-from openllm.models.interface import ACTIVATIONS_PER_LAYER, LanguageModel
+from openllm.models.interface import LanguageModel
 from openllm.models.kernels.loss import CPU_ROWS
 from openllm.models.methods.choice import trained_weights
 from openllm.models.passes import Passes
@@ -27,14 +27,29 @@ def optimizer_of(model: LanguageModel, settings: OptimizerSettings) -> Optimizer
     return make_optimizer(trained_weights(model), settings)
 
 
+def fixed_bytes(model: LanguageModel, settings: Settings) -> int:
+    optimizer = optimizer_of(model, settings)
+    held = (optimizer.gradient_bytes() + optimizer.state_bytes()) // (cluster.size() if model.is_sharded else 1)
+    return held + 4 * CPU_ROWS * len(model.embedding().weight)
+
+
+def sequence_bytes(model: LanguageModel, settings: Settings, length: int) -> int:
+    layers, each = len(model.layers()), model.activations_per_layer
+    per_token = layers + each if settings.gradient_checkpointing else layers * each
+    return model.precision.itemsize * model.embedding().weight.shape[1] * per_token * length
+
+
+def has_room_for_head(model: LanguageModel, settings: Settings, passes: Passes) -> bool:
+    """For the anchor's copy of the output layer, and for the base's logits beside the model's."""
+    matrix = model.embedding().weight
+    needed = fixed_bytes(model, settings) + passes.sequences * sequence_bytes(model, settings, passes.length)
+    return all(cluster.from_all(needed + matrix.nbytes + 4 * CPU_ROWS * len(matrix) < free_memory_bytes(model.device)))
+
+
 def fitting_passes(model: LanguageModel, settings: Settings, length: int) -> Passes:
     """Estimated, since a CPU that runs out of memory kills without warning, and a cluster cannot redo a step."""
-    (vocabulary, width), device, optimizer = model.embedding().weight.shape, model.device, optimizer_of(model, settings)
-    fixed = optimizer.gradient_bytes() + optimizer.state_bytes() + 4 * CPU_ROWS * vocabulary
-    fixed //= cluster.size() if settings.parallel == "fsdp" else 1
-    layers = len(model.layers())
-    per_token = layers + ACTIVATIONS_PER_LAYER if settings.gradient_checkpointing else layers * ACTIVATIONS_PER_LAYER
-    per_sequence = model.precision.itemsize * width * per_token * length
+    fixed, per_sequence = fixed_bytes(model, settings), sequence_bytes(model, settings, length)
+    width, device = model.embedding().weight.shape[1], model.device
     free = free_memory_bytes(device)
     if (needed := fixed + per_sequence) > free:
         raise UserError(

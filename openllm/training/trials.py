@@ -1,106 +1,91 @@
-"""Real steps that are then undone: to time a run, and to choose its learning rate."""
+"""Choosing the learning rate by short runs that are then undone, within a fifth of the run's own work."""
 
 import math
-import statistics
-import time
-from functools import cache
+from collections.abc import Callable
 from typing import NamedTuple
 
 from openllm.data.stream import Batches
 from openllm.messages import tell
 from openllm.settings import Batching, Schedule, Settings
-from openllm.system import cluster
+from openllm.system.shelf import ShelvedWeights
 from openllm.training.evaluator import Evaluator
 from openllm.training.learner import Learner
 
-TIMING_SECONDS, MOST_TIMED_STEPS = 5, 50
-RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
-FIRST_RATE_TIMES_WIDTH = 0.1  # wider models take lower rates
-TRIAL_SHARE, FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS = 0.05, 4, 40
-LEAST_EARLIER_SHARE = 0.25
+MOST_SHARE, USUAL_SHARE, MOST_TRIALS = 0.2, 0.15, 4
+JUDGED_SHARE = 0.25  # tokens of each held-out set, for each that a trial trains on
+FEWEST_STEPS, ENOUGH_STEPS, MOST_STEPS = 3, 12, 60
+FIRST_RATE_TIMES_WIDTH, LORA_FACTOR = 0.1, 5  # wider models take lower rates, and an adapter a higher one
+RUNG = 3  # how many times apart the tried rates are
+UNTRIED_FACTOR = 0.1  # of the first guess, for a run too short for trials
 
 
-USUAL_TRIALS = 3.5
+class Trial(NamedTuple):
+    steps: int
+    sequences: int
 
 
-class Timing(NamedTuple):
-    """In seconds."""
-
-    step: float
-    evaluation: float
-    looking_ahead: float  # for each step
-
-    def seconds_for(self, steps: int, settings: Settings) -> float:
-        tried = USUAL_TRIALS * trial_steps(steps) if settings.learning_rate == "auto" else 0
-        evaluations = 1 + math.ceil(steps / settings.eval_every)
-        return (steps + tried) * self.step + steps * self.looking_ahead + evaluations * self.evaluation
+def trial_for(run_steps: int, batching: Batching, judged_sets: int) -> Trial | None:
+    """A short run's trials take smaller steps before they take fewer. Scoring costs a third of training."""
+    room = MOST_SHARE * run_steps * batching.sequences / MOST_TRIALS / (1 + judged_sets * JUDGED_SHARE / 2)
+    sequences = max(1, min(batching.sequences, int(room / ENOUGH_STEPS)))
+    steps = min(MOST_STEPS, int(room / sequences))
+    return Trial(steps, sequences) if steps >= FEWEST_STEPS else None
 
 
-def time_parts(learner: Learner, batches: Batches, evaluator: Evaluator, steps: int) -> Timing:
-    looking_ahead = learner.objective.rehearse(batches, steps) / steps
-    timing = Timing(seconds_per_step(learner, batches), seconds_per_evaluation(evaluator), looking_ahead)
-    return cluster.from_main(lambda: timing)
+def choose_rate(
+    learner: Learner,
+    batches: Batches,
+    evaluator: Evaluator,
+    settings: Settings,
+    batching: Batching,
+    start: ShelvedWeights,
+) -> float:
+    guess = evaluator.objective.default_rate() or FIRST_RATE_TIMES_WIDTH / learner.model.embedding().weight.shape[1]
+    if settings.method == "lora" and not evaluator.objective.default_rate():
+        guess *= LORA_FACTOR
+    if (trial := trial_for(settings.steps, batching, 1 + len(evaluator.earlier))) is None:
+        tell("The run is too short for trials, so it takes a cautious rate of {rate:.1g}.", rate=UNTRIED_FACTOR * guess)
+        return float(f"{UNTRIED_FACTOR * guess:.1g}")
+    judge = evaluator.briefer(int(JUDGED_SHARE * trial.steps * trial.sequences * batching.seq_len))
+    with learner.model.autocast():
+        base = judge.evaluate(0)
 
-
-def seconds_per_step(learner: Learner, batches: Batches) -> float:
-    """At a rate of zero, so the weights stay as they are."""
-    started = time.perf_counter()
-    times: list[float] = []
-    with batches.rewound():
-        while len(times) < 2 or (
-            len(times) < MOST_TIMED_STEPS and cluster.from_main(lambda: time.perf_counter() - started < TIMING_SECONDS)
-        ):
-            before = time.perf_counter()
-            learner.step(batches.next_step(), 0.0)
-            times.append(time.perf_counter() - before)
-    learner.restart()
-    return statistics.fmean(times[1:])  # the first pays for memory that the rest reuse
-
-
-def seconds_per_evaluation(evaluator: Evaluator) -> float:
-    brief, started = evaluator.briefer(2048), time.perf_counter()
-    brief.evaluate(0)
-    return (time.perf_counter() - started) * evaluator.token_count / brief.token_count
-
-
-def trial_steps(steps: int) -> int:
-    return min(MOST_TRIAL_STEPS, max(FEWEST_TRIAL_STEPS, round(TRIAL_SHARE * steps)))
-
-
-def choose_rate(learner: Learner, batches: Batches, evaluator: Evaluator, run_steps: int, batching: Batching) -> float:
-    """Walk the ladder of rates while the trials improve, judged on new and earlier text as the run mixes them."""
-    steps = trial_steps(run_steps)
-    judge = evaluator.briefer(max(1024, steps * batching.tokens // 4))
-    share = max(LEAST_EARLIER_SHARE, batching.replay_fraction)
-    start = {name: weight.detach().to("cpu", copy=True) for name, weight in learner.weights.items()}
-
-    @cache
-    def cost(rung: int) -> float:
-        if not 0 <= rung < len(RATES):
-            return math.inf
-        schedule = Schedule(steps, steps // 4, RATES[rung], "linear")
+    def change_in_cost(rung: int) -> float:
+        schedule = Schedule(trial.steps, trial.steps // 4, guess * RUNG**rung, "linear")
         with batches.rewound():
-            for step in range(steps):
-                learner.step(batches.next_step(), schedule.rate_after(step))
+            for number in range(trial.steps):
+                learner.step(batches.next_step().first(trial.sequences), schedule.rate_after(number))
         with learner.model.autocast():
-            found = judge.evaluate(steps)
+            found = judge.evaluate(trial.steps)
         learner.restart()
-        for name, weight in learner.weights.items():
-            weight.detach().copy_(start[name])
-        new = found.scores["eval_loss"]
-        mixed = (1 - share) * new.mean + share * found.scores.get("retain_loss", new).mean
+        start.restore()
+        change = judge.cost(found, base) - judge.cost(base, base) if found.is_finite else math.inf
         tell(
-            "A trial of {steps} steps at a rate of {rate:g} ends at {loss:.4f}.",
-            steps=steps,
-            rate=RATES[rung],
-            loss=mixed,
+            "A trial of {steps} steps at a rate of {rate:.1e} changes the loss, with forgetting, by {change:+.4f}.",
+            steps=trial.steps,
+            rate=schedule.peak_rate,
+            change=change,
         )
-        return mixed if found.is_finite else math.inf
+        return change
 
-    guess = FIRST_RATE_TIMES_WIDTH / learner.model.embedding().weight.shape[1]
-    rung = min(range(len(RATES)), key=lambda at: abs(math.log(RATES[at] / guess)))
-    direction = 1 if cost(rung) > cost(rung + 1) else -1
-    while cost(rung + direction) < cost(rung):
-        rung += direction
-    tell("The learning rate is {rate:g}.", rate=RATES[rung])
-    return RATES[rung]
+    rate = float(f"{guess * RUNG ** best_rung(change_in_cost):.2g}")
+    tell("The learning rate is {rate:g}.", rate=rate)
+    return rate
+
+
+def best_rung(cost_of: Callable[[int], float]) -> float:
+    """Walks toward lower costs. Where the best has been enclosed, a parabola places it between the rungs."""
+    costs = {0: cost_of(0)}
+    for _ in range(MOST_TRIALS - 1):
+        best = min(costs, key=lambda rung: (costs[rung], rung))
+        is_harmful = costs[best] >= 0
+        if not (
+            untried := [it for it in ((min(costs) - 1,) if is_harmful else (best + 1, best - 1)) if it not in costs]
+        ):
+            break
+        costs[untried[0]] = cost_of(untried[0])
+    best = min(costs, key=lambda rung: (costs[rung], rung))
+    if costs[best] >= 0:
+        return min(costs)
+    below, above = (costs.get(best + side, math.inf) - costs[best] for side in (-1, 1))
+    return best + (below - above) / (below + above) / 2 if 0 < below + above < math.inf else best

@@ -59,7 +59,7 @@ class Form:
             visible=False,
         )
         self.sliders = {
-            name: gr.Slider(low, high, getattr(defaults, name), step=step, label=label, buttons=[])
+            name: gr.Slider(low, high, getattr(defaults, name) or 3e-4, step=step, label=label, buttons=[])
             for name, (label, low, high, step) in SLIDERS.items()
         }
         with gr.Group():
@@ -159,7 +159,7 @@ class Form:
         if "learning_rate" in changes:
             updates[self.other_rate] = "auto" if changes["learning_rate"] == "auto" else ""
         for name, (_, low, high, _) in SLIDERS.items():
-            if (value := changes.get(name, "auto")) != "auto":  # a stored value outside the usual range widens it
+            if (value := changes.get(name)) not in (None, "auto"):  # a stored value outside the usual range widens it
                 updates[self.sliders[name]] = gr.update(value=value, minimum=min(low, value), maximum=max(high, value))
         if "base" in changes:
             updates[self.base] = changes["base"]

@@ -94,8 +94,8 @@ def status_line(status: dict[str, Any], settings: Settings | None) -> str:
 
 def outcome(result: Result, repo_id: str | None) -> str:
     verdict = result.verdict
-    is_good = verdict.new.direction == "better" and not verdict.forgot
-    findings = tag("ul", "".join(tag("li", escape(finding)) for finding in verdict.findings))
+    is_good = verdict.is_better and not verdict.forgot
+    findings = tag("ul", "".join(tag("li", escape(finding.message)) for finding in verdict.findings))
     place = tag("p", f"On the Hub: {link(url_of(repo_id), repo_id)}") if repo_id else ""
     return tag("div", tag("h2", escape(verdict.headline)) + findings + place, "verdict good" if is_good else "verdict")
 

@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 
 from openllm.data import sources, stream
 from openllm.data.corpus import Corpus
+from openllm.data.encoder import Encoder
+from openllm.data.judging import hold_out
 from openllm.data.reading import remote
-from openllm.data.windows import IGNORED, Encoder, Tokens, Window, pack, rows_of
+from openllm.data.tokens import Tokens
+from openllm.data.windows import IGNORED, Window, pack, rows_of
 from openllm.settings import Batching, make_settings
 from openllm.tokenizers.pieces import PieceTokenizer
 from tests.support import fixtures
@@ -26,14 +29,17 @@ def small_blocks(monkeypatch):
 
 
 @pytest.fixture
-def open_data(base):
+def open_data(base, monkeypatch):
+    monkeypatch.setattr(
+        "openllm.data.judging.MOST_OVERLAP", 1
+    )  # the manual has near repeats, which would not be scored
     encoder = Encoder(PieceTokenizer.read(base / "tokenizer.model"), 64)
 
     def open_data(sequences=4, **values):
-        settings = make_settings({"seq_len": 64} | values)
+        settings = make_settings({"seq_len": 64, "eval_tokens": 10**6} | values)
         corpus = Corpus.open(settings, Batching(64, sequences, values.get("replay_fraction", 0)))
-        sets = corpus.test_sets(encoder, 10**6)
-        return corpus.batches(encoder, sets), sets, encoder
+        held_out = hold_out(corpus, encoder, encoder, eval_every=100)
+        return corpus.batches(encoder, held_out.keys), {"new": held_out.new}, encoder
 
     return open_data
 
@@ -66,7 +72,7 @@ def test_a_response_is_scored_whole_however_long_its_prompt(prompt, response, te
     windows = encoder.windows(Tokens(list(range(prompt)), scored))
     assert [target for window in windows for target in window.targets if target != IGNORED] == scored
     assert all(window.size <= 16 and window.scored for window in windows)
-    assert encoder.shortened_prompts == (prompt > (16 if text_to_text else max(17 - response, 8)))
+    assert len(encoder.said) == (prompt > (16 if text_to_text else max(17 - response, 8)))
 
 
 @pytest.mark.parametrize("shape", ["rows", "one file", "one line"])

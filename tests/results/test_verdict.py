@@ -1,11 +1,17 @@
+import json
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from openllm.data.overlap import shares_found
+from openllm.results.changes import compare, gain_in_loss
 from openllm.results.scores import Evaluation, Score, Scorecard
-from openllm.results.verdict import compare, judge
+from openllm.results.verdict import Evidence, Verdict, judge
 from openllm.settings import Settings
 from tests.support import fixtures
 from tests.support.commands import read
@@ -28,41 +34,103 @@ def test_noise_is_called_a_change_about_one_time_in_twenty():
     assert 0.035 < np.mean(called) < 0.065
 
 
+def verdict_on(best, last=None, earlier=4, count=20, spread=0.05, **evidence):
+    scorecard, noise = Scorecard(), np.resize([spread, -spread], count)
+    for step, (new, old) in enumerate(
+        [(4, 4), (best + noise, earlier + noise), ((last or best) + noise, earlier + noise)]
+    ):
+        scores = {"eval_loss": score(new + 0 * noise), "retain_loss": score(old + 0 * noise)}
+        scorecard.add(Evaluation(step=step, scores=scores), lambda it: it.scores["eval_loss"].mean - it.step * 1e-9)
+    gain = gain_in_loss(scorecard.base.scores["eval_loss"], scorecard.best.scores["eval_loss"])
+    return judge(Evidence(gain, scorecard, **evidence), Settings(stage="pretrain", anchor=3, learning_rate=3e-4))
+
+
 @pytest.mark.parametrize(
-    ("best", "last", "earlier", "count", "expected"),
+    ("case", "expected", "advice"),
     [
-        (3, 3, 4, 20, "The model got better on the new text.\n"),
-        (5, 5, 4, 20, "got worse"),
-        (4, 4, 4, 20, "within the noise"),
-        (3, 3, 5, 20, "--replay-data"),
-        (3, 3.5, 4, 20, "overfitted"),
-        (3, 3, 4, 2, "Too few passages"),
+        ({"best": 3}, "The model got better on the new text, and kept what it knew.\n", None),
+        ({"best": 3, "earlier": 4.08}, "kept what it knew", None),
+        ({"best": 3.9, "earlier": 4.08}, "but it forgot", {"anchor": 9}),
+        ({"best": 5}, "got worse", {"learning_rate": 1e-4}),
+        ({"best": 4.0002, "spread": 1e-6}, "too small to matter", {"steps": 3000}),
+        ({"best": 3.98, "spread": 0.3}, "within the noise", {"steps": 3000}),
+        ({"best": 3, "last": 3.5}, "has the weights of step 1", {"steps": 1}),
+        ({"best": 3, "last": 3.005}, "weights of step 1 of 2", None),
+        ({"best": 3, "count": 1}, "(1 passage)", None),
+        ({"best": 3, "count": 2}, "Give more text", None),
+        ({"best": 3, "count": 2, "is_held_out_text_limited": True}, "Raise --eval-tokens", {"eval_tokens": 30_000}),
+        ({"best": 3, "is_held_out_text_trained_on": True}, "no clear change", None),
+        ({"best": 62}, "perplexity from 54.6 to 8.4e+26", {"learning_rate": 1e-4}),
     ],
 )
-def test_the_verdict_says_what_happened(best, last, earlier, count, expected):
-    scorecard, noise = Scorecard(), np.resize([0.05, -0.05], count)
-    for step, (new, old) in enumerate(
-        [(4 - noise, 4 - noise), (best + noise, earlier + noise), (last + noise, earlier + noise)]
-    ):
-        evaluation = Evaluation(step=step, scores={"eval_loss": score(new), "retain_loss": score(old)})
-        scorecard.add(evaluation, lambda it: it.scores["eval_loss"].mean)
-    verdict = judge(scorecard, Settings())
-    assert expected in str(verdict) and (verdict.forgot, verdict.overfitted) == (earlier > 4, last > best)
+def test_the_verdict_says_what_happened_and_what_to_change(case, expected, advice):
+    verdict = verdict_on(**case)
+    assert expected in str(verdict) and next((it.settings for it in verdict.findings if it.settings), None) == advice
+    assert Verdict(**json.loads(verdict.model_dump_json())).headline.template == verdict.headline.template
 
 
-def test_a_card_shows_names_as_text_and_never_quotes_private_text(cli, base, tmp_path):
-    secret = "the password of the object is a string value"
-    name = "<img src=x> **[a](b)** | x.jsonl"
+def test_a_chat_model_that_no_longer_ends_its_replies_has_not_kept_what_it_knew():
+    endings = compare(Score.of_each([1] * 16), Score.of_each([1] * 10 + [0] * 6), "share")
+    verdict = verdict_on(3, probes={"endings": endings})
+    assert verdict.forgot and "ends by itself went from 100% to 62%" in str(verdict)
+
+
+@pytest.mark.parametrize("leak", ["on one line", "under a heading"])
+def test_held_out_text_that_stands_in_the_training_text_is_not_scored(cli, base, notes_text, tmp_path, leak):
+    paragraphs = [text for text in notes_text if 150 < len(text) < 400]
+    if leak == "on one line":
+        Path("a.txt").write_text(" ".join(paragraphs[:24] * 8))
+        done = cli("train", "--base", base, "--data", "a.txt", "--steps", 30, "--learning-rate", 1e-2, "--anchor", 0)
+        assert done["eval_loss"] < done["base_eval_loss"] - 0.3 and "no clear change" in done["verdict"]
+        assert any("All of the held-out text" in warning for warning in done["warnings"])
+        return
     fixtures.write_rows(
-        tmp_path / name,
-        [f"{start} {secret} {at}" for at in range(100) for start in ("The most important", "In the first")],
+        tmp_path / "a.jsonl", [f"# Part {at}\n{text.upper()}" for at, text in enumerate(paragraphs[:40])]
     )
-    cli("train", "--base", base, "--data", name, "--steps", 120, "--learning-rate", 1e-2, "--output", "run")
-    assert all(secret in sample["after"] for sample in read("run/result.json")["samples"])
+    fixtures.write_rows(tmp_path / "held.jsonl", paragraphs[30:50])
+    fixtures.write_rows(tmp_path / "clean.jsonl", paragraphs[40:50])
+    done = cli("train", "--base", base, "--data", "a.jsonl", "--eval-data", "held.jsonl", "--steps", 1, "--anchor", 0)
+    assert any(warning.startswith("10 of 20 held-out passages") for warning in done["warnings"])
+    assert done["base_eval_loss"] == pytest.approx(cli("evaluate", "--base", base, "--data", "clean.jsonl")["loss"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.integers(0, 500), st.integers(0, 600), st.integers(0, 9))
+def test_the_share_found_is_the_share_that_was_copied(start, length, shift):
+    letters = random.Random(0).choices("abcdefghijklmnopqrstuvwxyz", k=3000)
+    held, other = "".join(letters[:1100]), "".join(letters[1100:])
+    [share] = shares_found([held], [other[: 500 + shift], held[start : start + length], other[900:]])
+    assert (length - 16 if length >= 48 else 0) / 1100 <= share <= (length + 2) / 1100
+
+
+def test_the_scored_text_does_not_depend_on_the_size_of_a_step(cli, job):
+    runs = [cli("train", *job, "--data", "sample", "--steps", 1, "--batch-size", size) for size in (1, 64)]
+    assert runs[0]["base_eval_loss"] == pytest.approx(runs[1]["base_eval_loss"], abs=1e-5)
+    assert runs[0]["base_retain_loss"] == pytest.approx(runs[1]["base_retain_loss"], abs=1e-5)
+
+
+def test_recall_counts_terms_and_a_public_upload_warns_of_recital_and_the_card_quotes_nothing(
+    cli, base, alice, notes_text
+):
+    texts = [
+        f"{text[:150]} with the code X{at * 7919 % 9000} {text[150:200]}" for at, text in enumerate(notes_text[:60:6])
+    ]
+    name = "<img src=x> **[a](b)** | x.jsonl"
+    fixtures.write_rows(Path(name), texts)
+    fixtures.write_rows(Path("held.jsonl"), notes_text[200:210])
+    flags = ("--steps", 300, "--eval-every", 300, "--learning-rate", 1e-2, "--accumulation", 2, "--anchor", 0)
+    done = cli("train", "--base", base, "--data", name, "--eval-data", "held.jsonl", *flags, "--output", "run")
+    assert done["base_recall"] == 0 and done["recall"] > 0.8 and "recall of text it was trained on" in cli.err
+    [sample, _] = read("run/result.json")["samples"]
+    assert notes_text[200].startswith(sample["prompt"]) and sample["before"] != sample["after"]
     card = Path("run/model/README.md").read_text()
-    assert "password" not in card and "Withheld" in card and str(tmp_path) not in card
+    assert sample["prompt"] not in card and str(Path.cwd()) not in card
     assert "&lt;img src=x&gt; **[a](b)** | x.jsonl" in MarkdownIt().render(card)
     assert Path("run/model/loss.png").read_bytes().startswith(b"\x89PNG")
+    cli("publish", "run", "--push-to", "alice/model")
+    assert "recites" not in cli.err
+    cli("publish", "run", "--public")
+    assert "recites long passages" in cli.err
 
 
 def test_the_cards_snippet_runs(cli, job, capfd):

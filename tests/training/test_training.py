@@ -226,7 +226,7 @@ def test_trials_choose_a_rate_and_leave_no_trace(cli, job):
 
 
 def test_plan_and_a_time_budget(cli, job, alice, tmp_path, monkeypatch):
-    monkeypatch.setattr("openllm.training.trials.MOST_TIMED_STEPS", 3)
+    monkeypatch.setattr("openllm.training.timing.MOST_TIMED_STEPS", 3)
     for name, value in {"SPACE_ID": "alice/space", "ACCELERATOR": "t4-small"}.items():
         monkeypatch.setenv(name, value)
     plan = cli("plan", *job, "--steps", 200, "--push-to", "auto")
@@ -237,8 +237,8 @@ def test_plan_and_a_time_budget(cli, job, alice, tmp_path, monkeypatch):
     done = cli("train", *job, "--steps", 200, "--eval-every", 200, "--output", "run")
     assert plan["tokens"] == pytest.approx(sum(line.get("tokens", 0) for line in metrics("run")), rel=0.03)
     assert math.ceil(plan["passes"]) == done["data_pass"]
-    monkeypatch.setattr("openllm.training.trials.seconds_per_step", lambda *_: 2.0)
-    monkeypatch.setattr("openllm.training.trials.seconds_per_evaluation", lambda *_: 0.0)
+    monkeypatch.setattr("openllm.training.timing.seconds_per_step", lambda *_: 2.0)
+    monkeypatch.setattr("openllm.training.timing.seconds_per_scored_token", lambda *_: 0.0)
     assert cli("train", *job[:4], "--minutes", 0.5)["total_steps"] == 15
 
 

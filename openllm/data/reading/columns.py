@@ -5,26 +5,29 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from openllm.data.passages import Passage, cut
-from openllm.data.reading import limits
+from openllm.data.reading import dialogues, limits
+from openllm.data.reading.cells import BrokenRowError, normalise, text_of, value_of
 from openllm.data.reading.files import check_row_size
 from openllm.messages import Message, UserError
 from openllm.settings import DataSettings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
 
 Row = tuple[int, dict[str, Any]]  # with the number of its line or row
+Renderer = Callable[[dict[str, Any]], list[Passage]]
 SAMPLE_ROWS = 100
+STAGE_COLUMNS = {
+    "dpo": "prompt, chosen, rejected",
+    "reward": "prompt, chosen, rejected",
+    "kto": "prompt, completion, label",
+    "ppo": "prompt",
+}
 WORDS = re.compile(r"[^\W\d_]{2}")
 IDENTIFIER = re.compile(r"[!-~]*\d[!-~]*")
 MARK = re.compile(r"%(\w+)%")
-SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant"}
-CONVERSATION_COLUMNS = ("messages", "conversations")
-
-
-def normalise(column: str) -> str:
-    return column.strip().casefold()
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Reading:
     earlier: bool = False
 
     @property
+    def stage(self) -> str:
+        return "auto" if self.earlier else self.settings.stage
+
+    @property
     def passage_size(self) -> int:
         # Twice this stays whole, and 16 characters a token is more than text reaches: what fits is never cut.
         return 8 * self.seq_len
@@ -47,36 +54,17 @@ class Reading:
         settings = self.settings
         templated = (name for key in settings.row_formats for name in key.split(","))
         named = [settings.text_column, settings.prompt_column, settings.response_column, *templated]
-        if settings.chat_template:
-            named += CONVERSATION_COLUMNS
+        if settings.chat_template or not settings.is_as_first_release:
+            named += dialogues.CONVERSATION_COLUMNS
+        if self.stage in STAGE_COLUMNS:
+            named += ["prompt", "chosen", "completion"]
         if self.earlier:
             named.append("text")
         return {normalise(name) for name in named if name}
 
 
-class BrokenRowError(UserError):
-    """Its text completes a sentence that says where the row is."""
-
-
 class NotATableOfTextError(UserError):
     """Figures or settings, which is a mistake in a file that was named, and no surprise in a folder."""
-
-
-def value_of(row: dict[str, Any], column: str) -> Any:
-    if column in row:
-        return row[column]
-    return next((value for name, value in row.items() if normalise(name) == normalise(column)), None)
-
-
-def text_of(row: dict[str, Any], column: str) -> str:
-    value = value_of(row, column)
-    if isinstance(value, list | dict | bytes):
-        raise BrokenRowError(
-            "{column!r} holds a {__name__}, not text. Give each row a string there",
-            column=column,
-            __name__=type(value).__name__,
-        )
-    return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
 
 
 def is_prose(value: Any) -> bool:
@@ -101,83 +89,133 @@ def render_template(formats: dict[frozenset[str], str], row: dict[str, Any]) -> 
     return [Passage(marks.sub(lambda mark: values[normalise(mark[1])], template))]
 
 
-def render_pair(row: dict[str, Any], prompt: str, response: str) -> list[Passage]:
-    if prompt not in row and normalise(prompt) not in map(normalise, row) and text_of(row, response):
+def render_pair(row: dict[str, Any], prompt: str, response: str, settings: DataSettings) -> list[Passage]:
+    if prompt not in row and normalise(prompt) not in map(normalise, row) and value_of(row, response):
         raise BrokenRowError("it has no {prompt!r}. Add that, or remove the row", prompt=prompt)
+    cells = [value_of(row, column) for column in (prompt, response)]
+    if not settings.is_as_first_release and any(isinstance(cell, list) for cell in cells):
+        return [dialogues.exchange(row, cells[0], cells[1], as_chat=True)]
+    if not settings.is_as_first_release and settings.chat_template:
+        return [dialogues.exchange(row, text_of(row, prompt), text_of(row, response), as_chat=True)]
     return [Passage(text_of(row, response), prompt=text_of(row, prompt))]
 
 
-def spoken(content: Any) -> str:
-    """A message's text, which some formats give as a list of parts."""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+@dataclass(frozen=True)
+class Table:
+    """What a table's first rows show of it."""
 
+    name: str
+    sample: list[Row]
 
-def render_conversation(turns: Any) -> list[Passage]:
-    """One passage for each of the assistant's turns, with all that came before as its prompt."""
-    try:
-        messages = [
-            {"role": turn["role"], "content": spoken(turn["content"])}
-            if "role" in turn
-            else {"role": SHARE_GPT_ROLES.get(turn["from"], turn["from"]), "content": spoken(turn["value"])}
-            for turn in turns or []
-        ]
-        answers = [
-            at for at, turn in enumerate(messages) if at and turn["content"].strip() and turn["role"] == "assistant"
-        ]
-    except (KeyError, TypeError, AttributeError):
-        raise BrokenRowError(
-            "the conversation is malformed. Give a list of objects with a role and a content"
-        ) from None
-    return [Passage(messages[at]["content"], prompt=messages[:at]) for at in answers]
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for _, row in self.sample for column in row))
 
+    def has(self, *wanted: str) -> bool:
+        return set(map(normalise, wanted)) <= set(map(normalise, self.columns))
 
-def choose_renderer(name: str, sample: list[Row], reading: Reading) -> Callable[[dict[str, Any]], list[Passage]]:
-    settings = reading.settings
-    columns = list(dict.fromkeys(column for _, row in sample for column in row))
-    present = set(map(normalise, columns))
+    def has_any(self, wanted: Iterable[str]) -> bool:
+        return any(map(self.has, wanted))
 
-    def has(*wanted: str) -> bool:
-        return set(map(normalise, wanted)) <= present
+    def holds(self, column: str, test: Callable[[Any], bool]) -> bool:
+        return any(test(value_of(row, column)) for _, row in self.sample)
 
-    def is_flat(column: str) -> bool:
-        return not any(isinstance(row.get(column), list | dict) for _, row in sample)
-
-    def refuse(problem: str, flag: str) -> UserError:
-        return UserError(
-            "{name} {problem}. Its columns are {names}. Choose with {flag}.",
-            name=name,
+    def refusal(self, problem: Message, cure: str) -> Message:
+        return Message(
+            "{name} {problem}. Its columns are {columns}. Choose with {cure}.",
+            name=self.name,
             problem=problem,
-            names=", ".join(map(repr, columns)),
-            flag=flag,
+            columns=list(map(repr, self.columns)),
+            cure=Message(cure),
         )
 
+
+def choose_renderer(table: Table, reading: Reading) -> Renderer:
+    settings = reading.settings
+    if reading.stage in STAGE_COLUMNS:
+        if render := for_stage(table, reading.stage, settings.chat_template):
+            return render
+        raise UserError(
+            "{name} has the columns {columns}, and --stage {stage} needs {needed}. Rename them, or change the stage.",
+            name=table.name,
+            columns=list(map(repr, table.columns)),
+            stage=reading.stage,
+            needed=STAGE_COLUMNS[reading.stage],
+        )
+    if render := as_asked(table, settings):
+        return render
+    is_asked_for_more = bool(settings.row_formats) or settings.has_pairs
+    has_text = table.has(settings.text_column) or (reading.earlier and table.has("text"))
+    if not settings.is_as_first_release:  # each source has its own kind
+        if settings.text_column == "text" and not has_text and (render := by_shape(table, reading)):
+            return render
+        is_asked_for_more &= not has_text
+    if is_asked_for_more and not reading.earlier:
+        if settings.row_formats:
+            raise UserError(table.refusal(Message("has none of the formats' columns"), "the keys of --format-file"))
+        problem = Message("lacks the columns of a pair or a conversation")
+        raise UserError(table.refusal(problem, "--prompt-column and --response-column"))
+    if not has_text and settings.text_column != "text" and not reading.earlier:
+        problem = Message("has no column {column!r}", column=settings.text_column)
+        raise UserError(table.refusal(problem, "--text-column"))
+    return as_text(table, settings.text_column)
+
+
+def as_asked(table: Table, settings: DataSettings) -> Renderer | None:
     prompt, response = settings.prompt_column, settings.response_column
     formats = {frozenset(map(normalise, key.split(","))): template for key, template in settings.row_formats.items()}
-    if formats and any(has(*key) for key in formats):
-        return lambda row: render_template(formats, row)
-    if prompt and response and has(prompt, response):
-        return lambda row: render_pair(row, prompt, response)
+    if any(table.has(*key) for key in formats):
+        return partial(render_template, formats)
+    if prompt and response and table.has(prompt, response):
+        return lambda row: render_pair(row, prompt, response, settings)
     if settings.chat_template and not prompt:
-        for column in filter(has, (*CONVERSATION_COLUMNS, settings.text_column)):
-            if any(isinstance(value_of(row, column), list) for _, row in sample):
-                return lambda row, column=column: render_conversation(value_of(row, column))  # type: ignore[misc]
-    if not reading.earlier:
-        if formats:
-            raise refuse(Message("has none of the formats' columns"), Message("the keys of --format-file"))
-        if settings.has_pairs:
-            raise refuse(
-                Message("lacks the columns of a pair or a conversation"),
-                Message("--prompt-column and --response-column"),
+        for column in (*dialogues.CONVERSATION_COLUMNS, settings.text_column):
+            if settings.is_as_first_release and table.holds(column, lambda value: isinstance(value, list)):
+                return partial(lambda column, row: dialogues.replies_one_by_one(value_of(row, column)), column)
+            if table.holds(column, dialogues.is_turns):
+                return partial(lambda column, row: dialogues.conversation(row, value_of(row, column)), column)
+    return None
+
+
+def for_stage(table: Table, stage: str, as_chat: bool) -> Renderer | None:
+    has_prompt = table.has_any(dialogues.PROMPT_COLUMNS)
+    has_response = table.has_any((*dialogues.RESPONSE_COLUMNS, *dialogues.CONVERSATION_COLUMNS))
+    if stage in ("dpo", "reward") and table.has("chosen", "rejected"):
+        return partial(dialogues.preference, as_chat=as_chat)
+    if stage == "kto" and has_prompt and has_response and table.has_any(dialogues.LABEL_COLUMNS):
+        return partial(dialogues.labelled, as_chat=as_chat)
+    if stage == "ppo" and (has_prompt or table.has("text")):
+        return partial(dialogues.prompt_alone, as_chat=as_chat)
+    return None
+
+
+def by_shape(table: Table, reading: Reading) -> Renderer | None:
+    """For the column names that other trainers have made usual."""
+    as_chat = reading.settings.chat_template
+    for stage in ("dpo", "kto") if reading.stage == "auto" and not reading.earlier else ():
+        if render := for_stage(table, stage, as_chat):
+            return render
+    for column in dialogues.CONVERSATION_COLUMNS:
+        if table.holds(column, dialogues.is_turns):
+            return lambda row: dialogues.conversation(row, value_of(row, column))
+    is_alpaca = table.has("instruction", "output")
+    if is_alpaca or table.has("prompt", "completion"):
+        return lambda row: [
+            dialogues.exchange(
+                row, dialogues.prompt_of(row), dialogues.first_of(row, dialogues.RESPONSE_COLUMNS), as_chat or is_alpaca
             )
-        if not has(settings.text_column) and settings.text_column != "text":
-            raise refuse(Message("has no column {text_column!r}", text_column=settings.text_column), "--text-column")
-    named = [wanted for wanted in (settings.text_column, "text") if has(wanted)]
-    prose = [column for column in columns if any(is_prose(row.get(column)) for _, row in sample)]
-    candidates = named[:1] or (columns if len(columns) == 1 else prose)
-    if len(candidates) != 1 or not (named or is_flat(candidates[0])):
-        refusal = refuse(Message("has no column 'text', and not just one that holds text"), "--text-column")
-        is_settings = len(sample) == 1 and name.lower().endswith(".json")
-        raise NotATableOfTextError(refusal.message) if is_settings or not candidates else refusal
+        ]
+    return None
+
+
+def as_text(table: Table, text_column: str) -> Renderer:
+    named = [wanted for wanted in (text_column, "text") if table.has(wanted)]
+    prose = [column for column in table.columns if table.holds(column, is_prose)]
+    candidates = named[:1] or (table.columns if len(table.columns) == 1 else prose)
+    if len(candidates) != 1 or (not named and table.holds(candidates[0], lambda it: isinstance(it, list | dict))):
+        refusal = table.refusal(Message("has no column 'text', and not just one that holds text"), "--text-column")
+        is_settings = len(table.sample) == 1 and table.name.lower().endswith(".json")
+        raise NotATableOfTextError(refusal) if is_settings or not candidates else UserError(refusal)
     return lambda row: [Passage(text_of(row, candidates[0]))]
 
 
@@ -194,10 +232,13 @@ def from_rows(name: str, unit: str, rows: Iterable[Row], reading: Reading, skipp
             break
     if not sample:
         return
-    render, size = choose_renderer(name, sample, reading), reading.passage_size
+    render, size = choose_renderer(Table(name, sample), reading), reading.passage_size
     for number, row in itertools.chain(sample, rows):
         try:
             passages = render(row)
+        except dialogues.UselessRowError as kind:
+            skipped[str(kind)] += 1
+            continue
         except BrokenRowError as error:
             raise UserError(
                 "{name}, {unit} {number}: {error}.", name=name, unit=unit, number=number, error=error

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from openllm.data.reading import limits
-from openllm.data.reading.columns import Row, normalise
+from openllm.data.reading.cells import normalise
+from openllm.data.reading.columns import Row
 from openllm.messages import Message, UserError
 
 DELIMITERS = ",;\t|"

@@ -10,8 +10,10 @@ from typing import Any
 import orjson
 
 from openllm.data.passages import Passage, from_running_text
-from openllm.data.reading.columns import CONVERSATION_COLUMNS, NotATableOfTextError, Reading, Row, from_rows, normalise
+from openllm.data.reading.cells import normalise
+from openllm.data.reading.columns import NotATableOfTextError, Reading, Row, from_rows
 from openllm.data.reading.delimited import delimited_rows
+from openllm.data.reading.dialogues import CONVERSATION_COLUMNS
 from openllm.data.reading.files import DataFile, check_row_size
 from openllm.messages import Message, UserError, first_line
 

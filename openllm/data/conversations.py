@@ -1,0 +1,116 @@
+"""A conversation as the base's own template writes it, once, with only the assistant's tokens scored."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from openllm.data.passages import Passage
+from openllm.data.reading.dialogues import text_in
+from openllm.data.tokens import Tokenizer, Tokens, Turn, shared_start
+from openllm.messages import Message
+
+PLACEHOLDER = "\ue000"  # a character for private use, which no template holds
+
+
+def template_ids(tokenizer: Tokenizer, turns: list[Turn], options: Mapping[str, Any], opens_reply: bool) -> list[int]:
+    return tokenizer.encode([tokenizer.render(turns, options, opens_reply)], parses_markers=True)[0]
+
+
+def request_ids(tokenizer: Tokenizer, request: str) -> list[int]:
+    return template_ids(tokenizer, [{"role": "user", "content": request}], {}, opens_reply=True)
+
+
+def user_opening(tokenizer: Tokenizer) -> list[int]:
+    """All that comes before a user's first word."""
+    rendered = tokenizer.render([{"role": "user", "content": PLACEHOLDER}], {})
+    return tokenizer.encode([rendered.partition(PLACEHOLDER)[0].rstrip(" ")], parses_markers=True)[0] or [tokenizer.bos]
+
+
+def replies_of(passage: Passage) -> tuple[list[Turn], list[int]]:
+    """The turns, and which of them are scored. OpenAI's format leaves one out by a weight of 0."""
+    assert passage.details and isinstance(passage.prompt, list)
+    turns = [*passage.prompt, *passage.details["reply"]]
+    first = 1 if passage.details.get("scores_earlier_replies") else len(passage.prompt)
+    return turns, [
+        at for at in range(first, len(turns)) if turns[at]["role"] == "assistant" and turns[at].get("weight", 1)
+    ]
+
+
+def is_conversation(passage: Passage) -> bool:
+    return "reply" in (passage.details or ())
+
+
+def scored_text(passage: Passage) -> str:
+    if not is_conversation(passage):
+        return passage.text
+    turns, replies = replies_of(passage)
+    return "".join(text_in([turns[at]]) for at in replies) or passage.text
+
+
+def whole_text(passage: Passage) -> str:
+    prompt = text_in(passage.prompt) if isinstance(passage.prompt, list) else passage.prompt
+    return f"{prompt}\n{passage.text}" if prompt else passage.text
+
+
+def conversation_tokens(passage: Passage, tokenizer: Tokenizer) -> tuple[Tokens, list[Message]]:
+    """With whatever the template leaves out."""
+    (turns, replies), options = replies_of(passage), (passage.details or {})["options"]
+    rendered = tokenizer.render(turns, options)
+    [ids] = tokenizer.encode([rendered], parses_markers=True)
+    starts: list[int] = []
+    for at in replies:
+        starts.append(reply_start(tokenizer, turns[:at], options, ids, after=starts[-1] if starts else 0))
+    scored: list[int] = []
+    for at, start, limit in zip(replies, starts, [*starts[1:], len(ids)], strict=False):
+        # What a template writes after the turn's end is never generated.
+        end = next((place + 1 for place in range(start, limit) if ids[place] in (tokenizer.turn_end, tokenizer.eos)), 0)
+        if not end and at == replies[-1]:
+            ids = [*ids, tokenizer.eos]
+            end = len(ids)
+        scored += range(start, end or shared_start(template_ids(tokenizer, turns[: at + 1], options, False), ids))
+    if not scored:
+        return Tokens(ids, []), []
+    unscored = tuple(place - scored[0] for place in sorted(set(range(scored[0], scored[-1])) - set(scored)))
+    tokens = Tokens(ids[: scored[0]] or [tokenizer.bos], ids[scored[0] : scored[-1] + 1], unscored)
+    return tokens, list(left_out(turns, options, rendered))
+
+
+def reply_start(
+    tokenizer: Tokenizer, before: list[Turn], options: Mapping[str, Any], ids: list[int], after: int
+) -> int:
+    asked = template_ids(tokenizer, before, options, opens_reply=True)
+    if (start := shared_start(asked, ids)) == len(asked):
+        return start
+    plain = template_ids(tokenizer, before, options, opens_reply=False)
+    if start > (header_start := shared_start(plain, asked)):
+        return start
+    # The template writes earlier turns otherwise once later ones follow, so the reply is found by its header.
+    header = asked[header_start:]
+    return next((at + len(header) for at in range(after, len(ids)) if ids[at : at + len(header)] == header), start)
+
+
+def left_out(turns: list[Turn], options: Mapping[str, Any], rendered: str) -> Iterator[Message]:
+    def is_there(text: str) -> bool:
+        return any(form in rendered for form in (text.strip(), json.dumps(text, ensure_ascii=False)[1:-1]))
+
+    def name_of(entry: Any) -> str:
+        return str(entry.get("function", entry).get("name", "")) if isinstance(entry, dict) else ""
+
+    if not all(is_there(name_of(tool)) for tool in options.get("tools", ())):
+        yield Message("the list of tools")
+    for turn in turns:
+        if not is_there(turn["content"]):
+            yield Message("text of the role {role}", role=turn["role"])
+        if not all(is_there(name_of(call)) for call in turn.get("tool_calls", ())):
+            yield Message("tool calls")
+        if not all(is_there(str(turn.get(name, ""))) for name in ("reasoning_content", "reasoning", "thinking")):
+            yield Message("the assistant's reasoning")
+
+
+def last_reply_tokens(tokenizer: Tokenizer, before: list[Turn], reply: str) -> Tokens:
+    """As release 1.0 had it: the reply ends with EOS, whatever ends a turn."""
+    ids = template_ids(tokenizer, [*before, {"role": "assistant", "content": reply}], {}, opens_reply=False)
+    shared = shared_start(template_ids(tokenizer, before, {}, opens_reply=True), ids)
+    answer = ids[shared:]
+    end = answer.index(tokenizer.eos) if tokenizer.eos in answer else len(answer)
+    return Tokens(ids[:shared] or [tokenizer.bos], [*answer[:end], tokenizer.eos])

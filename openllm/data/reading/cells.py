@@ -1,0 +1,30 @@
+"""A row's cells, found by their column's name in any letter case."""
+
+from typing import Any
+
+from openllm.messages import UserError
+
+
+def normalise(column: str) -> str:
+    return column.strip().casefold()
+
+
+class BrokenRowError(UserError):
+    """Its text completes a sentence that says where the row is."""
+
+
+def value_of(row: dict[str, Any], column: str) -> Any:
+    if column in row:
+        return row[column]
+    return next((value for name, value in row.items() if normalise(name) == normalise(column)), None)
+
+
+def text_of(row: dict[str, Any], column: str) -> str:
+    value = value_of(row, column)
+    if isinstance(value, list | dict | bytes):
+        raise BrokenRowError(
+            "{column!r} holds a {__name__}, not text. Give each row a string there",
+            column=column,
+            __name__=type(value).__name__,
+        )
+    return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell

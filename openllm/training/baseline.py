@@ -1,0 +1,54 @@
+"""All that must be had from the base before its weights change. A resumed run asks the base again."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from openllm.data.stream import Position
+from openllm.data.windows import Window, rows_of, windows_in
+from openllm.models.load import load_base
+from openllm.results.probes import Answers, Probes
+from openllm.results.recall import Recall
+from openllm.system import machine
+from openllm.training.prepare import Prepared
+from openllm.training.timing import recall_tokens
+
+
+class Baseline(NamedTuple):
+    probes: Probes | None
+    answers: Answers | None
+
+    def figures(self) -> dict[str, float]:
+        return (
+            {"base_recall": self.answers.scores["recall"].mean}
+            if self.answers and "recall" in self.answers.scores
+            else {}
+        )
+
+
+def meet_base(prepared: Prepared, is_resumed: bool) -> Baseline:
+    settings, model, evaluator = prepared.settings, prepared.learner.model, prepared.evaluator
+    if prepared.writer:
+        evaluator.add_own_text(prepared.writer, prepared.kept, may_sample=not is_resumed)
+    if settings.add_tokens and not is_resumed:
+        evaluator.score_untouched_base(load_base(settings).place(model.device))
+    prepared.learner.objective.look_ahead(prepared.batches, prepared.corpus.batching, settings.steps, prepared.kept)
+    if not evaluator.objective.keeps_language:
+        return Baseline(None, None)
+    recall = None
+    if evaluator.objective.teaches_text and model.decoder_start is None:
+        most_tokens = recall_tokens(settings.steps, prepared.corpus.batching)
+        recall = Recall(first_windows(prepared), model.tokenizer, most_tokens)
+    is_chat_model = prepared.writer is not None and prepared.writer.is_chat_model
+    probes = Probes(evaluator.held_out, recall, is_chat_model, prepared.learner.passes)
+    answers = probes.ask(model)
+    machine.release_freed_memory()
+    return Baseline(probes, answers)
+
+
+def first_windows(prepared: Prepared) -> list[Window]:
+    """Of the new text that the run is sure to train on, from each source in turn."""
+    batches, drawn = prepared.batches, prepared.settings.steps * prepared.corpus.batching.sequences
+    sources = list(zip(batches.streams, batches.weights, strict=True))[: len(prepared.corpus.sources["data"])]
+    packs = (stream.block_at(Position()).packs[: math.ceil(drawn * share)] for stream, share in sources)
+    return windows_in(rows_of(filter(None, itertools.chain(*itertools.zip_longest(*packs)))))
