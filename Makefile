@@ -2,7 +2,7 @@ BIN := .venv/bin
 PYTHON ?= python
 QUICK_TESTS := tests/data tests/test_config.py tests/test_messages.py tests/test_released.py tests/models/test_native.py
 
-.PHONY: demo run quick test lint pytest quick-pytest browser
+.PHONY: demo run quick test lint pytest quick-pytest browser llama-cpp
 
 demo: .venv/installed
 	$(BIN)/python -m openllm demo
@@ -25,12 +25,18 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-pytest: .venv/dev-installed browser
+pytest: .venv/dev-installed browser llama-cpp
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 browser:
 	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| { echo "Install Chromium, or name its program in CHROMIUM."; exit 1; }
+
+# Without it, the tests that run llama.cpp skip.
+llama-cpp:
+	@test -x "$${LLAMA_CPP_BIN:-.llama-cpp/bin}/llama-tokenize" \
+		|| micromamba create -q -y -p "$(CURDIR)/.llama-cpp" --override-channels -c conda-forge 'llama.cpp=9222=cpu*' \
+		|| echo "llama.cpp was not installed, so its tests will skip. Install micromamba, or set LLAMA_CPP_BIN."
 
 .venv/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv

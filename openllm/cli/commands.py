@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from openllm.messages import UserError
+from openllm.results.convert import export_model
 from openllm.runs import lifecycle, reply
 from openllm.runs.folder import Run
 from openllm.settings import DEMO, Settings, make_settings
@@ -153,6 +154,11 @@ def merge(options: Options) -> None:
 
     merge(settings_from(options), options["adapters"], options["folder"])
     show({"output": str(options["folder"].resolve())})
+
+
+def export(options: Options) -> None:
+    """Write a model as a GGUF file for llama.cpp and Ollama, or as a transformers folder in another type."""
+    show(export_model(options["model"], options["format"], options["output"], options["dtype"]))
 
 
 def doctor(options: Options) -> None:

@@ -4,11 +4,12 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import openllm
 from openllm.cli import commands
 from openllm.cli.flags import add_settings
+from openllm.results.convert import ExportDtype, ExportFormat
 from openllm.settings import flag
 from openllm.settings.asked import names_in_order
 from openllm.settings.flags import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS
@@ -115,6 +116,12 @@ def make_parser() -> argparse.ArgumentParser:
         "--adapter", dest="adapters", action="extend", nargs="+", required=True, metavar="X", help="In order"
     )
     merge.add_argument("--output", dest="folder", type=Path, required=True, metavar="DIR")
+
+    export = command(commands.export)
+    export.add_argument("model", metavar="MODEL", help="A model's folder, a run folder, or OWNER/NAME[@REVISION]")
+    export.add_argument("--format", choices=get_args(ExportFormat), required=True)
+    export.add_argument("--dtype", choices=get_args(ExportDtype), help="(default: f16 for gguf, and else f32)")
+    export.add_argument("--output", required=True, metavar="PATH", help="A file for gguf, and else a folder")
 
     add_settings(command(commands.doctor), ["device"])
 

@@ -12,6 +12,7 @@ PACKAGES = {
     "bitsandbytes": "bitsandbytes",
     "datasets": "datasets",
     "docx": "python-docx",
+    "gguf": "gguf",
     "gradio": "gradio[oauth]",
     "ijson": "ijson",
     "matplotlib": "matplotlib",

@@ -10,6 +10,7 @@ import yaml
 from openllm.hub.download import DATASET_NAME, MODEL_NAME
 from openllm.results.result import Result
 from openllm.results.scores import perplexity
+from openllm.results.usage import ways_to_run
 from openllm.results.verdict import Change
 from openllm.settings import Settings
 from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS
@@ -126,8 +127,11 @@ def render(result: Result, settings: Settings) -> str:
         *(["## Warnings", bullets(warnings)] if warnings else []),
         "## Samples",
         table(("Prompt", "Before", "After"), samples),
-        "## How to load it",
-        f"```python\n{result.snippet(settings.push_to or 'path/to/this/folder')}```",
+        "## How to run it",
+        *(
+            f"### {way.title}\n\n```{way.language}\n{way.code}```\n\n{plain(way.note)}"
+            for way in ways_to_run(result, settings.push_to or "path/to/this/folder")
+        ),
         "## Settings",
         table(("Setting", "Value"), settings_rows(settings)),
     ]

@@ -15,6 +15,7 @@ from openllm.system.formats import Format
 from openllm.system.storage import digest_of_file
 
 RESULT = Format()
+GgufState = Literal["included", "exportable", "unsupported"]
 
 
 class Sample(BaseModel):
@@ -41,6 +42,8 @@ class Result(BaseModel):
     last_step: int | None = None
     total_steps: int | None = None
     digests: dict[str, str] = {}  # of the model's files, but for the card, which is written again when it is published
+    gguf: GgufState = "exportable"
+    has_chat_template: bool = False
 
     @classmethod
     def of(cls, run: Run) -> "Result | None":

@@ -158,6 +158,7 @@ class RunSettings(SharedSettings):
     push_to: str | None = saving(None, "OWNER/NAME, or auto; by default nothing is uploaded")
     public: bool = saving(False, "Make a new repo public")
     overwrite: bool = saving(False, "Replace another model that the repo holds")
+    also_gguf: bool = saving(False, "Add a GGUF file in f16, for llama.cpp and Ollama, to the model")
     backup_data: bool = saving(False, "Keep local data in a private dataset repo, so that the Hub alone can resume")
     save_every: int = saving(100, "Steps between checkpoints", ge=1)
     save_minutes: float = saving(5, "Longest time between checkpoints", gt=0)

@@ -10,6 +10,7 @@ from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.models.methods.choice import trained_weights
 from openllm.results import card, export
+from openllm.results.llama_cpp.in_run import add_gguf
 from openllm.results.result import Result, Sample, digests_of_model
 from openllm.results.verdict import judge
 from openllm.runs.checkpoint import Checkpoint
@@ -62,6 +63,7 @@ def export_best(run: Run, prepared: Prepared, saved: Checkpoint, warnings: list[
         layout="adapter" if model.adapter else layout,
         text_to_text=model.decoder_start is not None,
         added_tokens=model.origin.added_tokens,
+        has_chat_template=model.tokenizer.has_chat_template,
         verdict=judge(scorecard, settings),
         samples=[
             Sample(
@@ -77,6 +79,7 @@ def export_best(run: Run, prepared: Prepared, saved: Checkpoint, warnings: list[
     )
     with atomic_folder(run.model) as draft:
         export.write_model(draft, model, result.base_steps + result.step)
+        result.gguf = add_gguf(draft, settings)
         card.write_plot(draft, run.curves(), result.step)
         card.write_card(draft, result, settings)
         result.digests = digests_of_model(draft)

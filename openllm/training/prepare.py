@@ -12,6 +12,7 @@ from openllm.models.load import check_chat_template, load_base
 from openllm.models.native.gpt import SHAPES
 from openllm.objectives.interface import objective_of
 from openllm.results import export
+from openllm.results.llama_cpp.in_run import rehearse_gguf
 from openllm.runs import checkpoint
 from openllm.runs.checkpoint import Checkpoint
 from openllm.runs.fingerprints import Fingerprints, check_unchanged
@@ -54,6 +55,7 @@ def prepare(
     base = None if settings.is_new else load_base(settings, device)
     if base:
         cluster.from_main(lambda: export.rehearse(base, settings))
+    cluster.from_main(lambda: rehearse_gguf(base, settings))
 
     batching = resolve_batching(settings, record, base)
     settings = with_row_formats(settings).deriving(seq_len=batching.seq_len)

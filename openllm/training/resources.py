@@ -8,6 +8,7 @@ from openllm.models.interface import ACTIVATIONS_PER_LAYER, LanguageModel
 from openllm.models.kernels.loss import CPU_ROWS
 from openllm.models.methods.choice import trained_weights
 from openllm.models.passes import Passes
+from openllm.results.llama_cpp.in_run import gguf_bytes
 from openllm.runs.checkpoint import RECENT_KEPT
 from openllm.settings import OptimizerSettings, Settings
 from openllm.system import cluster
@@ -71,6 +72,7 @@ def check_disk(folder: Path, model: LanguageModel, settings: Settings) -> None:
     one_checkpoint = 2 * trained_bytes(model) + optimizer_of(model, settings).state_bytes()
     saves = settings.steps // min(settings.save_every, settings.eval_every) + 1
     exported = 2 * sum(weight.nbytes for weight in model.parameters())
+    exported += gguf_bytes(model) if settings.also_gguf else 0
     held = sum(path.stat().st_size for path in folder.glob("checkpoints/step-*/*"))
     needed, free = min(saves, RECENT_KEPT + 2) * one_checkpoint + exported - held, shutil.disk_usage(folder).free
     if needed > free:

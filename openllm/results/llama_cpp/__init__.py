@@ -1,0 +1,1 @@
+"""A model as llama.cpp and Ollama run it: one GGUF file, and a Modelfile."""
