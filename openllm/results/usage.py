@@ -28,7 +28,8 @@ def ways_to_run(result: Result, location: str) -> list[Section]:
     if result.gguf != "included":
         commands = [["openllm-space", "export", location, "--format", "gguf", "--output", GGUF_FILE]]
     elif MODEL_NAME.fullmatch(location):
-        commands = [["hf", "download", location, GGUF_FILE, MODELFILE, "--local-dir", "."]]
+        folder = "my-model"
+        commands = [["hf", "download", location, GGUF_FILE, MODELFILE, "--local-dir", folder]]
     else:
         commands, folder = [], location
     if result.has_chat_template:
