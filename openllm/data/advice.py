@@ -29,8 +29,8 @@ def tokenizer_warnings(texts: list[str], tokenizer: Tokenizer, parses_markers: b
     if (lost := sum(map(tokenizer.unknown_bytes, texts)) / max(size, 1)) > MUCH_UNKNOWN:
         warnings.append(
             Message(
-                "{lost:.0%} of the text becomes <unk>, which the model can neither read nor write. Use --add-tokens, or "
-                "a base that covers this script.",
+                "{lost:.0%} of the text becomes <unk>, which the model can neither read nor write. "
+                "Use --add-tokens, or a base that covers this script.",
                 lost=lost,
             )
         )

@@ -15,6 +15,8 @@ from openllm.runs.folder import Run
 from openllm.system.formats import Format
 from openllm.system.storage import digest_of_file
 
+GgufState = Literal["included", "exportable", "unsupported"]
+
 
 def from_version_1(result: dict[str, Any]) -> dict[str, Any]:
     verdict = result["verdict"]
@@ -51,6 +53,8 @@ class Result(BaseModel):
     last_step: int | None = None
     total_steps: int | None = None
     digests: dict[str, str] = {}  # of the model's files, but for the card, which is written again when it is published
+    gguf: GgufState = "exportable"
+    has_chat_template: bool = False
 
     @classmethod
     def of(cls, run: Run) -> "Result | None":

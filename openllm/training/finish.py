@@ -11,6 +11,7 @@ from openllm.models.load import load_base
 from openllm.models.methods.choice import trained_weights
 from openllm.results import card, export
 from openllm.results.changes import Change, compare
+from openllm.results.llama_cpp.in_run import add_gguf
 from openllm.results.result import Result, Sample, digests_of_model
 from openllm.results.verdict import Evidence, judge
 from openllm.runs.checkpoint import Checkpoint
@@ -66,6 +67,7 @@ def export_best(
         layout="adapter" if model.adapter else layout,
         text_to_text=model.decoder_start is not None,
         added_tokens=model.origin.added_tokens,
+        has_chat_template=model.tokenizer.has_chat_template,
         verdict=judge(evidence_of(prepared.evaluator, probed), settings),
         samples=samples,
         measures={"model_eval_loss": scorecard.best.scores["eval_loss"].mean, **recall_figures(probed)},
@@ -75,6 +77,7 @@ def export_best(
     )
     with atomic_folder(run.model) as draft:
         export.write_model(draft, model, result.base_steps + result.step)
+        result.gguf = add_gguf(draft, settings)
         card.write_plot(draft, run.curves(), result.step)
         card.write_card(draft, result, settings)
         result.digests = digests_of_model(draft)
