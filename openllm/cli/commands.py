@@ -4,7 +4,7 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from openllm.messages import UserError
+from openllm.messages import UsageError, UserError, warn
 from openllm.runs import lifecycle, reply
 from openllm.runs.folder import Run
 from openllm.settings import DEMO, Settings, make_settings
@@ -128,13 +128,17 @@ def inspect(options: Options) -> None:
     """Print a report on some data, or every document in it."""
     from openllm.data.corpus import with_row_formats
     from openllm.data.reading.columns import Reading
-    from openllm.data.report import dump, inspection
+    from openllm.data.report import dump, inspection, skipped_notice
     from openllm.data.sources import open_source
 
+    if options["with_paths"] and not options["dump"]:
+        raise UsageError("--with-paths applies to --dump. Add that, or leave it out.")
     settings, encoder = with_row_formats(settings_from(options)), None
     source = open_source(settings.data, Reading(settings, settings.seq_len or DEFAULT_SEQ_LEN))
     if options["dump"]:
-        sys.stdout.writelines(dump(source))
+        sys.stdout.writelines(dump(source, options["with_paths"]))
+        if +source.skipped:
+            warn(skipped_notice(source))
         return
     if "base" in options:
         if settings.is_new:

@@ -108,6 +108,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--base", default=argparse.SUPPRESS, metavar="X", help="Count tokens with this model's tokenizer"
     )
     inspect.add_argument("--dump", action="store_true", help="Print every document as read, as JSON Lines")
+    inspect.add_argument("--with-paths", action="store_true", help="With --dump, add each document's file as path")
 
     merge = command(commands.merge)
     add_settings(merge, LOADING, required=["base"])

@@ -9,11 +9,12 @@ from openllm.data.advice import tokenizer_warnings
 from openllm.data.holdout import HoldOut, automatic_share, held_out, key_of, paragraphs_of, scattered
 from openllm.data.passages import Passage
 from openllm.data.reading.columns import Reading
+from openllm.data.report import file_warnings, skipped_notice
 from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
 from openllm.data.testset import TestSet
 from openllm.data.windows import Encoder, Tokenizer
-from openllm.messages import caveat, wording
+from openllm.messages import caveat, warn
 from openllm.settings import Batching, DataSettings
 from openllm.settings.flags import DATA_SETTINGS
 from openllm.system.storage import read_json
@@ -137,13 +138,9 @@ class Corpus:
             caveat(warning)
         for source in itertools.chain(*self.sources.values()):
             if +source.skipped:
-                so_far = " so far" if source.characters is None else ""
-                caveat(
-                    "Skipped{so_far} in {label}: {counts}.",
-                    so_far=so_far,
-                    label=source.label,
-                    counts=wording.counts(+source.skipped),
-                )
+                caveat(skipped_notice(source))
+            for warning in file_warnings(source, any(source is it for it in self.sources["data"])):
+                warn(warning)
             if source.capped:
                 caveat(
                     "Only the first {max_documents:,} documents of {label} are used, as asked.",

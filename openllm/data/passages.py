@@ -78,3 +78,16 @@ def from_running_text(name: str, chunks: Iterable[str], split_on: str, size: int
                 row_characters=limits.ROW_CHARACTERS,
             )
     yield from pieces(rest)
+
+
+def in_groups(passages: Iterable[Passage], characters: int) -> Iterator[list[Passage]]:
+    """Each group but the last has at least so many characters."""
+    group, size = [], 0
+    for passage in passages:
+        group.append(passage)
+        size += len(passage.text)
+        if size >= characters:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -1,6 +1,7 @@
 """What `inspect` says about data."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest, tokenizer_warnings
 from openllm.data.holdout import scattered
 from openllm.data.passages import Passage
-from openllm.data.sources import Source, digest_of
+from openllm.data.reading.skipped import NAMES_TOLD, first_few
+from openllm.data.repeats import digest_of
+from openllm.data.sources import Source
 from openllm.data.windows import Encoder
 from openllm.messages import Message
 from openllm.settings import Settings
@@ -17,6 +20,8 @@ from openllm.settings import Settings
 SAMPLE_CHARACTERS = 20 * 10**6
 STREAM_SAMPLE_CHARACTERS = 4 * 10**6
 EXAMPLES, EXAMPLE_TOKENS, EXAMPLE_CHARACTERS = 3, 120, 500
+LARGEST_FILES = 20
+DOMINANT_SHARE, DOMINANT_MULTIPLE = 0.3, 4  # of all the text, and of the other files' mean
 
 
 def spread(lengths: list[int]) -> dict[str, int]:
@@ -44,7 +49,7 @@ def take_sample(source: Source) -> tuple[list[Passage], bool]:
 def inspection(source: Source, settings: Settings, encoder: Encoder | None) -> dict[str, Any]:
     passages, whole = take_sample(source)
     if not passages:
-        return {"documents": 0, "skipped": dict(+source.skipped)}
+        return {"documents": 0} | file_facts(source)
     lengths = by_document(passages, [len(passage.text) for passage in passages])
     digests = by_document(passages, [digest_of(passage) >> 24 for passage in passages])
     facts: dict[str, Any] = {"documents": len(lengths), "characters": sum(lengths), "sampled": not whole}
@@ -54,13 +59,62 @@ def inspection(source: Source, settings: Settings, encoder: Encoder | None) -> d
     if not whole and source.characters:
         facts |= {"total_documents": sum(it.ends for it in source.in_order()), "total_characters": source.characters}
     facts |= {"characters_per_document": spread(lengths), "repeats": len(digests) - len(set(digests))}
-    facts |= {"skipped": dict(+source.skipped), "warnings": []}
+    facts |= file_facts(source) | {"warnings": []}
     facts["examples"] = [passage.text[:EXAMPLE_CHARACTERS] for passage in passages[:EXAMPLES]]
+    facts["example_paths"] = [passage.path for passage in passages[:EXAMPLES]]
     if encoder:
         facts |= token_facts(passages, encoder)
+    facts["warnings"] += file_warnings(source)
     if scale:
         facts["suggested"] = suggest(scale * facts.get("tokens", sum(lengths) / CHARACTERS_PER_TOKEN), settings)
     return facts
+
+
+def file_facts(source: Source) -> dict[str, Any]:
+    total = source.sizes.total()
+    largest = source.sizes.most_common(LARGEST_FILES)
+    return {
+        "file_count": len(source.sizes),
+        "files": [{"path": path, "characters": size, "share": size / max(total, 1)} for path, size in largest],
+        "skipped": dict(+source.skipped),
+        "set_aside": source.skipped.listing(),
+    }
+
+
+def file_warnings(source: Source, is_trained_on: bool = True) -> list[Message]:
+    """The files that could not be read, those that are read although they look wrong, and one that dominates."""
+    warnings = source.skipped.problems[:NAMES_TOLD]
+    doubted = defaultdict(list)
+    for name, reason in source.skipped.doubts.items():
+        doubted[reason].append(name)
+    for reason, names in doubted.items():
+        warnings.append(
+            Message(
+                "These look like {kind}, and are read because they were asked for: {names}. The model may learn to "
+                "repeat them.",
+                kind=reason,
+                names=first_few(names),
+            )
+        )
+    if is_trained_on and source.used and len(source.sizes) > 1:
+        [(name, size)], total = source.sizes.most_common(1), source.sizes.total()
+        usual = (total - size) / (len(source.sizes) - 1)
+        if size > DOMINANT_SHARE * total and size > DOMINANT_MULTIPLE * usual:
+            warnings.append(
+                Message(
+                    "{name} is {share:.0%} of the text, so the model will learn much from that one file. If that is "
+                    "not meant, leave it out with --exclude, or give it a share with --data-weights.",
+                    name=name,
+                    share=size / total,
+                )
+            )
+    return warnings
+
+
+def skipped_notice(source: Source) -> Message:
+    if source.characters is None:
+        return Message("Skipped so far in {label}: {counts}.", label=source.label, counts=source.skipped.summary())
+    return Message("Skipped in {label}: {counts}.", label=source.label, counts=source.skipped.summary())
 
 
 def token_facts(passages: list[Passage], encoder: Encoder) -> dict[str, Any]:
@@ -79,7 +133,7 @@ def token_facts(passages: list[Passage], encoder: Encoder) -> dict[str, Any]:
     }
 
 
-def dump(source: Source) -> Iterator[str]:
+def dump(source: Source, with_paths: bool = False) -> Iterator[str]:
     """JSON Lines of every document, in pieces so that none is ever whole in memory."""
     is_open = False
     for passage in source.in_order():
@@ -87,7 +141,8 @@ def dump(source: Source) -> Iterator[str]:
             yield '"}\n'
         if passage.before is None or not is_open:
             prompt = "" if passage.prompt is None else f'"prompt": {json.dumps(passage.prompt, ensure_ascii=False)}, '
-            yield f'{{{prompt}"text": "'
+            path = f'"path": {json.dumps(passage.path, ensure_ascii=False)}, ' if with_paths else ""
+            yield f'{{{path}{prompt}"text": "'
         yield json.dumps(passage.text, ensure_ascii=False)[1:-1]
         is_open = True
     if is_open:

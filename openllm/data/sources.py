@@ -5,29 +5,29 @@ fingerprint, and makes every format as quick to shuffle and resume as any other.
 """
 
 import os
-import tempfile
-import weakref
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import orjson
-import xxhash
-
 from openllm.data.passages import Passage
-from openllm.data.reading import limits
+from openllm.data.reading import archives
 from openllm.data.reading.columns import Reading
-from openllm.data.reading.files import DataFile, files_in
+from openllm.data.reading.files import DataFile, printable, set_aside_if_need_be
+from openllm.data.reading.folders import Finder
 from openllm.data.reading.formats import SUPPORTED, read_file
+from openllm.data.reading.progress import FileProgress
 from openllm.data.reading.remote import HubDataset, Part, Shard, find_dataset
 from openllm.data.reading.sample import SAMPLES, sample_file
+from openllm.data.reading.skipped import JUNK, Skipped
+from openllm.data.repeats import Sieve
+from openllm.data.spool import Spool
 from openllm.hub.client import HubError
 from openllm.hub.download import DATASET_NAME
-from openllm.messages import Message, UserError, sentences, wording
-
-PART_CHARACTERS = 2**15
+from openllm.messages import Message, UserError, sentences
 
 
 @dataclass
@@ -36,14 +36,17 @@ class Source:
     shards: list[Shard] = field(default_factory=list)
     characters: int | None = None  # unknown for a stream
     private: bool = False
-    skipped: Counter[str] = field(default_factory=Counter)
+    skipped: Skipped = field(default_factory=Skipped)
     fingerprints: list[tuple[str, str]] = field(default_factory=list)
     capped: bool = False
+    sizes: Counter[str] = field(default_factory=Counter)  # each file's characters
+    # For each local name, the files on disk that gave text, and which members if they are archives.
+    used: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
         """A name for messages, which shows no folders."""
-        names = [Path(name).name if is_local(name) else name.partition("@")[0] for name in self.names]
+        names = [printable(Path(name).name) if is_local(name) else name.partition("@")[0] for name in self.names]
         return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
     def in_order(self) -> Iterator[Passage]:
@@ -69,119 +72,112 @@ def locate(name: str) -> Path | HubDataset | DataFile:
         raise UserError(sentences(missing if error.not_found else None, error)) from None
 
 
-class Spool:
-    """Passages in a file with no name, which the system removes however the process ends."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the source)
-        weakref.finalize(self, self.file.close)
-        self.parts: list[Part] = []
-        self.characters = 0
-
-    def add(self, passages: Iterable[Passage]) -> str | None:
-        """Returns a digest of the passages, if there were any."""
-        digest, group, size, parts_before = xxhash.xxh3_64(), [], 0, len(self.parts)
-        for passage in passages:
-            group.append(passage)
-            size += len(passage.text)
-            if size >= PART_CHARACTERS:
-                digest.update(self._write(group, size))
-                group, size = [], 0
-        if group:
-            digest.update(self._write(group, size))
-        self.file.flush()
-        return digest.hexdigest() if len(self.parts) > parts_before else None
-
-    def _write(self, group: list[Passage], characters: int) -> bytes:
-        """Returns what the fingerprint covers."""
-        content = orjson.dumps(list(map(tuple, group)))
-        self.parts.append(partial(self._read, self.file.tell(), len(content)))
-        self.file.write(content)
-        self.characters += characters
-        return orjson.dumps([passage.identity for passage in group])
-
-    def _read(self, offset: int, size: int) -> Iterator[Passage]:
-        return map(Passage._make, orjson.loads(os.pread(self.file.fileno(), size, offset)))
-
-
-class Sieve:
-    """Applies --dedupe and --max-documents."""
-
-    def __init__(self, reading: Reading, skipped: Counter[str]) -> None:
-        self.dedupe, self.skipped = reading.settings.dedupe, skipped
-        self.room = float("inf") if reading.earlier else reading.settings.max_documents or float("inf")
-        self.seen: set[int] = set()
-
-    def sift(self, passages: Iterator[Passage]) -> Iterator[Passage]:
-        return self._sift(passages) if self.dedupe or self.room < float("inf") else passages
-
-    def _sift(self, passages: Iterator[Passage]) -> Iterator[Passage]:
-        while self.room > 0 and (pieces := next_document(passages)):
-            if self.dedupe and pieces[0].before is None and pieces[-1].ends:
-                if (digest := hash(tuple(map(digest_of, pieces)))) in self.seen:
-                    self.skipped["repeats"] += 1
-                    continue
-                self.seen.add(digest)
-            self.room -= pieces[-1].ends
-            yield from pieces
-
-
-def next_document(passages: Iterator[Passage]) -> list[Passage]:
-    """Its pieces, or as many of them as are as long as a row may be."""
-    pieces, size = [], 0
-    for passage in passages:
-        pieces.append(passage)
-        if passage.ends or (size := size + len(passage.text)) > limits.ROW_CHARACTERS:
-            break
-    return pieces
-
-
-def digest_of(passage: Passage) -> int:
-    return xxhash.xxh3_64_intdigest(orjson.dumps(passage.identity))
-
-
-def without_repeats(shard: Shard, reading: Reading, skipped: Counter[str]) -> list[Part]:
+def without_repeats(shard: Shard, name: str, reading: Reading, skipped: Skipped) -> list[Part]:
     # A stream cannot remember all that it has seen and still resume from a small state, so each part stands alone.
-    return [partial(lambda part: Sieve(reading, skipped).sift(part()), part) for part in shard()]
+    return [partial(lambda part: Sieve(reading, skipped).sift(name, part()), part) for part in shard()]
+
+
+class Gathering:
+    """Fills a source, one name after another."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading, self.source, self.spool = reading, Source(), Spool()
+        self.skipped = self.source.skipped
+        self.sieve, self.finder = Sieve(reading, self.skipped), Finder(reading.settings, self.skipped)
+        self.progress = FileProgress()
+
+    def add(self, name: str, found: Path | HubDataset | DataFile) -> None:
+        source = self.source
+        if isinstance(found, Path):
+            name, source.private = str(found), True
+            used = source.used.setdefault(name, {})
+            for file in self.finder.files_in(found):
+                if self.add_file(file) and file.place:
+                    used.setdefault(file.place, []).extend([file.member] if file.member else [])
+        elif isinstance(found, DataFile):
+            self.add_file(found)
+        else:
+            name, source.private = found.name, source.private or found.snapshot.private
+            self.add_dataset(found)
+        source.names.append(name)
+
+    def add_dataset(self, dataset: HubDataset) -> None:
+        if dataset.size <= self.reading.settings.stream_above_mb * 1e6:
+            for download in dataset.downloaded():
+                for file in self.finder.files_of(download):
+                    self.add_file(file)
+            return
+        name, shards = dataset.snapshot.repo_id, dataset.shards(self.reading, self.skipped)
+        if self.sieve.room < float("inf"):
+            self.add_passages(dataset.name, Source(shards=shards).in_order())
+        else:
+            self.source.shards += [partial(without_repeats, it, name, self.reading, self.skipped) for it in shards]
+
+    def add_file(self, file: DataFile) -> bool:
+        """Returns whether any of it is kept."""
+        self.progress.advance(self.finder.count)
+        counts = dict(self.skipped)
+
+        def undo() -> None:
+            self.sieve.rewind()
+            self.skipped.rewind(counts, file.name)
+
+        with set_aside_if_need_be(file, self.skipped, undo):
+            return self.add_passages(file.name, read_file(file, self.reading, self.skipped))
+        return False
+
+    def add_passages(self, name: str, passages: Iterator[Passage]) -> bool:
+        added = self.spool.add(name, self.sieve.sift(name, passages))
+        self.sieve.keep()
+        if added:
+            digest, characters = added
+            self.source.fingerprints.append((name, digest))
+            self.source.sizes[name] += characters
+        return bool(added)
 
 
 def open_source(names: Iterable[str], reading: Reading) -> Source:
-    source, spool = Source(), Spool()
-    sieve, skipped = Sieve(reading, source.skipped), source.skipped
-
-    def keep(name: str, passages: Iterator[Passage]) -> None:
-        if digest := spool.add(sieve.sift(passages)):
-            source.fingerprints.append((name, digest))
-
-    for name, found in [(name, locate(name)) for name in names]:
-        files: Iterable[DataFile] = ()
-        if isinstance(found, Path):
-            name, files, source.private = str(found), files_in(found, skipped), True
-        elif isinstance(found, DataFile):
-            files = [found]
-        else:
-            name, source.private = found.name, source.private or found.snapshot.private
-            if found.size <= reading.settings.stream_above_mb * 1e6:
-                files = found.downloaded(skipped)
-            elif sieve.room < float("inf"):
-                keep(name, Source(shards=found.shards(reading, skipped)).in_order())
-            else:
-                source.shards += [
-                    partial(without_repeats, it, reading, skipped) for it in found.shards(reading, skipped)
-                ]
-        source.names.append(name)
-        for file in files:
-            keep(file.name, read_file(file, reading, skipped))
-    source.characters = None if source.shards else spool.characters
-    source.capped = sieve.room == 0
+    gathering = Gathering(reading)
+    source, spool = gathering.source, gathering.spool
+    with closing(gathering.progress):
+        for name, found in [(name, locate(name)) for name in names]:
+            gathering.add(name, found)
+    if gathering.finder.count:
+        gathering.finder.selection.warn_of_idle_globs(source.label)
+    source.characters = None if source.shards else source.sizes.total()
+    source.capped = gathering.sieve.room == 0
     if spool.parts:
         source.shards.insert(0, lambda: spool.parts)
     if not source.shards:
-        passed_over = f" Skipped: {wording.counts(skipped)}." if skipped else ""
-        raise UserError(
-            "There is no text in {label}.{passed_over} The formats read are {supported}.",
-            label=source.label,
-            passed_over=passed_over,
-            supported=SUPPORTED,
-        )
+        raise UserError(no_text_in(source))
     return source
+
+
+def no_text_in(source: Source) -> Message:
+    skipped = source.skipped
+    is_overrulable = any(reason in skipped for reason in JUNK)
+    return sentences(
+        Message("There is no text in {label}.", label=source.label),
+        Message("Skipped: {counts}.", counts=skipped.summary()) if +skipped else None,
+        *skipped.problems[:1],
+        Message("--keep-junk reads what was set aside as junk.") if is_overrulable else None,
+        Message("The formats read are {supported}.", supported=SUPPORTED),
+    )
+
+
+def files_to_keep(sources: Iterable[Source], name: str, scratch: Path) -> dict[str, Path]:
+    """What a copy of a local file or folder needs to read the same, by the path within it: the files that gave text.
+
+    An archive with other members is packed again, in `scratch`.
+    """
+    used: dict[str, set[str]] = {name: set()} if os.path.isfile(name) else {}
+    for source in sources:
+        for place, members in source.used.get(name, {}).items():
+            used.setdefault(place, set()).update(members)
+    files = {}
+    for place, wanted in used.items():
+        file, path = DataFile.at(place, os.path.basename(place)), Path(place)
+        if wanted:
+            path = archives.with_only(file, wanted, scratch / uuid.uuid4().hex)
+        files[printable(place.removeprefix(name).lstrip("/"))] = path
+    return files

@@ -1,22 +1,30 @@
 """A private copy of a run's local data, so that the Hub alone is enough to resume it."""
 
+import os
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from openllm.hub import repos
-from openllm.hub.client import commit, files_under, whoami
+from openllm.hub.client import commit, whoami
 from openllm.hub.download import pin
 
+# From a local path and a scratch folder to the files that are worth keeping, by their paths within it.
+FilesOf = Callable[[str, Path], dict[str, Path]]
 
-def upload(paths: list[str], model_repo: str, run_id: str) -> str:
+
+def upload(paths: list[str], model_repo: str, run_id: str, files_of: FilesOf) -> str:
     """Returns the copy's name, pinned to its commit. The run's id keeps it apart from the user's other datasets."""
     repo_id = f"{whoami()['name']}/{model_repo.split('/')[1][:80].rstrip('-.')}-data-{run_id[:6]}"
     repos.create(repo_id, public=False, kind="dataset")
     files: dict[str, Path | bytes] = {}
-    for number, path in enumerate(map(Path, paths)):
-        inside = files_under(path) if path.is_dir() else {"": path}
-        visible = {name: file for name, file in inside.items() if "/." not in f"/{name}"}  # hidden files are not read
-        files |= {f"{number}/{path.name}/{name}".rstrip("/"): file for name, file in visible.items()}
-    return f"{repo_id}@{commit(repo_id, files, 'Keep the training text', kind='dataset', only=True)}"
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, path in enumerate(paths):
+            # A folder that gave no text must still come back, or the others would take its place.
+            inside: Mapping[str, Path | bytes] = files_of(path, Path(scratch)) or {".empty": b""}
+            top = os.fsencode(Path(path).name).decode(errors="replace")
+            files |= {f"{number}/{top}/{name}".rstrip("/"): file for name, file in inside.items()}
+        return f"{repo_id}@{commit(repo_id, files, 'Keep the training text', kind='dataset', only=True)}"
 
 
 def download(copy: str, folder: Path) -> list[str]:

@@ -135,7 +135,9 @@ def try_again(run: Run, settings: Settings, record: Record, tells_hub: bool) -> 
         branch.write_marker(settings.push_to, settings, record)
 
 
-def begin(run: Run, settings: Settings, record: Record, automatic_name: str, kept: Files) -> Settings:
+def begin(
+    run: Run, settings: Settings, record: Record, automatic_name: str, kept: Files, files_of: backup.FilesOf
+) -> Settings:
     """Store what was derived, and take the run's place on the Hub. From here on, the run can be resumed."""
     is_new = not run.record().resolved
     earlier_repo, wanted = None if is_new else run.settings().push_to, settings.push_to
@@ -145,7 +147,7 @@ def begin(run: Run, settings: Settings, record: Record, automatic_name: str, kep
         repo_id = destination.choose(wanted, automatic_name, record.run_id, is_new and settings.overwrite)
         repos.create(repo_id, settings.public)
         if settings.backup_data and record.local_data and not record.data_repo:
-            record.data_repo = backup.upload(record.local_data, repo_id, record.run_id)
+            record.data_repo = backup.upload(record.local_data, repo_id, record.run_id, files_of)
         record.repo_name = "automatic" if wanted == "auto" else "given"
         settings = settings.but(push_to=wanted).deriving(push_to=repo_id)
         # The claim comes first: a run that is resolved on disk can count on its branch.

@@ -13,7 +13,18 @@ def settings_that_open(kind: Opens) -> tuple[str, ...]:
 
 
 MODEL_SETTINGS, DATA_SETTINGS = settings_that_open("model"), settings_that_open("data")
-READING_SETTINGS = ("data", "split_on", "text_column", "encoding", "max_documents", "dedupe", "stream_above_mb")
+READING_SETTINGS = (
+    "data",
+    "include",
+    "exclude",
+    "keep_junk",
+    "split_on",
+    "text_column",
+    "encoding",
+    "max_documents",
+    "dedupe",
+    "stream_above_mb",
+)
 PAIR_SETTINGS = ("prompt_column", "response_column", "chat_template", "row_formats", "format_file")
 
 

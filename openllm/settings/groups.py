@@ -96,11 +96,14 @@ class DataSettings(SharedSettings):
         opens="data",
     )
     data_weights: tuple[PositiveFloat, ...] = data_((), "Each source's weight in tokens; by default, its size")
+    include: Names = data_((), "Read only the files of a folder or archive that match these globs, such as *.md")
+    exclude: Names = data_((), "Leave out the files and folders that match these globs, such as tests or *.po")
+    keep_junk: bool = data_(False, "Also read generated, minified, encoded, ignored and dependency files, and secrets")
     split_on: Literal["file", "paragraph", "line"] = data_("file", "What a document is in a text file")
     text_column: str = data_("text", "The column that holds the text in a table")
     encoding: str = data_("utf-8", "Encoding of files that have no byte-order mark")
     max_documents: int | None = data_(None, "Read no more documents than this", ge=1)
-    dedupe: bool = data_(False, "Remove exact repeats of a document")
+    dedupe: bool = data_(False, "Remove repeats of a document, and near repeats")
     stream_above_mb: float = data_(64, "A larger Hub dataset is streamed; a smaller one is read whole first", ge=0)
 
     stage: Literal["auto", "pretrain", "sft"] = pairs("auto", "What is learned; by default, what the data implies")

@@ -2,7 +2,9 @@
 
 import shlex
 from contextlib import ExitStack
+from functools import partial
 
+from openllm.data.sources import files_to_keep
 from openllm.messages import Message, UserError, sentences, tell
 from openllm.models.load import load_base
 from openllm.results.publish import upload_model
@@ -71,7 +73,8 @@ def begin(run: Run | None, prepared: Prepared) -> Settings:
     settings, origin = prepared.settings, prepared.learner.model.origin
     record = prepared.record.model_copy(update={"local_data": prepared.corpus.local_paths()})
     name = destination.automatic_name(origin.family, origin.steps + settings.steps, settings)
-    return lifecycle.begin(run, settings, record, name, prepared.kept)
+    sources = [source for group in prepared.corpus.sources.values() for source in group]
+    return lifecycle.begin(run, settings, record, name, prepared.kept, partial(files_to_keep, sources))
 
 
 def train_and_save(run: Run | None, prepared: Prepared, saver: Saver, progress: Progress, stop: Stop) -> bool:

@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import zipfile
 
 import pytest
@@ -49,6 +51,8 @@ CONTENTS = {
     "other key.ndjson": "\n" + json_lines("body").replace("\n", "\n\n"),
     "strings.jsonl": "\n".join(map(json.dumps, TEXTS)),
     "list.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "indented list.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "list on one line.jsonl": json.dumps([{"text": text} for text in TEXTS]),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
     "lines.json": json_lines(),
@@ -91,7 +95,10 @@ def test_a_row_that_mentions_text_is_no_header(cli, tmp_path):
     assert cli.documents("a.csv") == texts
 
 
-@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("zst", pyzstd.compress)])
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [("gz", gzip.compress), ("zst", pyzstd.compress), ("bz2", bz2.compress), ("xz", lzma.compress)],
+)
 def test_a_truncated_download_is_refused(cli, notes, tmp_path, suffix, compress):
     (tmp_path / f"a.txt.{suffix}").write_bytes(compress(notes.read_bytes() * 9)[:-20])
     assert "cannot be read" in cli.fails("inspect", "--data", f"a.txt.{suffix}")
@@ -129,6 +136,7 @@ def test_parquet_docx_and_pdf(cli, tmp_path):
         figure.savefig(name)
     assert cli.documents("a.pdf", "scan.pdf") == ["some words"]
     assert cli("inspect", "--data", "a.pdf", "scan.pdf")["skipped"] == {"PDFs without text (scanned?)": 1}
+    assert "PDFs without text (scanned?): 1 (scan.pdf)" in cli.fails("inspect", "--data", "scan.pdf")
 
 
 def test_a_folder_and_its_zip_read_alike_and_count_what_they_skip(cli, tmp_path):
@@ -150,7 +158,8 @@ def test_a_folder_and_its_zip_read_alike_and_count_what_they_skip(cli, tmp_path)
         assert cli.documents(source) == ["# A", "x = 1"]
         assert cli("inspect", "--data", source)["skipped"] == {
             "images": 1,
-            ".bin files": 1,
+            "binary files": 1,
+            "version-control folders": 1,
             "empty files": 1,
             "hidden files": 1,
         }
@@ -191,7 +200,14 @@ def test_another_encoding_is_named_or_given(cli, tmp_path):
         ("a.pdf", "not a PDF", "a.pdf cannot be read"),
         ("a.txt.gz", "not gzip", "a.txt.gz cannot be read"),
         ("a.zip", "not a zip", "a.zip is not a whole zip"),
-        ("a.xlsx", "PK", ".xlsx files: 1"),
+        ("a.xlsx", "PK", "a.xlsx cannot be read"),
+        ("a.epub", "PK", "a.epub cannot be read"),
+        ("a.arrow", "not arrow", "a.arrow cannot be read"),
+        ("a.tar", "not a tar", "a.tar cannot be read"),
+        ("a.ipynb", '{"cells": [oops]}', "a.ipynb, line 1"),
+        ("a.srt", "Just some words", "a.srt has no timed lines"),
+        ("a.txt", "one\0two", "a.txt holds NUL characters"),
+        ("a.odt", "PK", "formats that are not read: 1 (a.odt)"),
     ],
 )
 def test_a_broken_file_is_named(cli, tmp_path, name, content, expected):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -125,5 +126,8 @@ def test_kept_data_comes_back_whole_when_its_listing_is_cut_off(alice, tmp_path)
     for at in range(12):
         (notes / f"{at}.txt").write_text(f"Note {at}")
     alice.page_size = 5
-    [place] = backup.download(backup.upload([str(notes)], "alice/model", "abcdef"), tmp_path / "back")
+    [place] = backup.download(
+        backup.upload([str(notes)], "alice/model", "abcdef", lambda path, _: client.files_under(Path(path))),
+        tmp_path / "back",
+    )
     assert sorted(os.listdir(place)) == sorted(os.listdir(notes))

@@ -1,66 +1,149 @@
-"""Finding the files in a path, and turning their bytes into text. Archives are read in place, never unpacked."""
+"""A file, and how its bytes become text."""
 
+import bz2
+import codecs
+import errno
 import gzip
 import io
+import lzma
 import os
-import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path, PurePosixPath
+from functools import cached_property, partial
+from pathlib import Path
 from typing import IO, Any
 
 import webencodings
 
 from openllm.data.reading import limits
-from openllm.messages import Message, UserError, wording
-from openllm.runs.folder import Run
+from openllm.data.reading.limits import LimitError, check_row_size, check_unpacked_size
+from openllm.data.reading.skipped import OVER_LIMIT, UNREADABLE, SetAsideError, Skipped
+from openllm.messages import Message, UserError, first_line
 
 CHUNK_BYTES = 2**18
-CLUTTER = {".ds_store", "__macosx", ".git", "thumbs.db", "desktop.ini"}
+ORDINARY_EXPANSION, ORDINARY_BYTES = 20, 8 * 10**6
+SURELY_TEXT = (".txt", ".text", ".md", ".markdown", ".rst")
+UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def open_zstd(raw: Any) -> Any:
+def open_zstd(raw: Any, mode: Any = "rb") -> Any:
     import pyzstd
 
-    return pyzstd.open(raw)
+    return pyzstd.open(raw, mode)
 
 
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": open_zstd, ".zstd": open_zstd}
+COMPRESSIONS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".zst": open_zstd,
+    ".zstd": open_zstd,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".tgz": gzip.open,
+    ".tbz2": bz2.open,
+    ".txz": lzma.open,
+}
+COMPRESSED_TARS = (".tgz", ".tbz2", ".txz")
+
+
+def printable(name: str) -> str:
+    """A file's name with each byte that is not UTF-8 written as in a URL, so that JSON and the Hub can hold it."""
+    return UNDECODED_BYTE.sub(lambda byte: f"%{ord(byte[0]) - 0xDC00:02X}", name)
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
 @dataclass(frozen=True)
 class DataFile:
     name: str
     open_raw: Callable[[], IO[bytes]]
+    is_found: bool = False  # in a folder or an archive, where nobody chose it
+    place: str | None = None  # where it, or its archive, lies on this machine
+    member: str | None = None  # its name in that archive
 
     @classmethod
-    def at(cls, path: Path, name: str) -> "DataFile":
-        return cls(name, lambda: path.open("rb"))
+    def at(cls, path: Path | str, name: str, is_found: bool = False) -> "DataFile":
+        return cls(printable(name), lambda: open(path, "rb"), is_found, str(path))
 
-    @property
+    @cached_property
     def compression(self) -> str | None:
-        suffix = PurePosixPath(self.name.lower()).suffix
-        return suffix if suffix in DECOMPRESSORS else None
+        suffix = suffix_of(self.name)
+        return suffix if suffix in COMPRESSIONS else None
 
-    @property
+    @cached_property
+    def plain_name(self) -> str:
+        """Its own name, in lower case and without the ending of a compression."""
+        return self.name.rpartition("/")[2].lower().removesuffix(self.compression or "")
+
+    @cached_property
     def suffix(self) -> str:
-        return PurePosixPath(self.name.lower().removesuffix(self.compression or "")).suffix
+        return ".tar" if self.compression in COMPRESSED_TARS else suffix_of(self.plain_name)
 
     def chunks(self) -> Iterator[bytes]:
         with self.open_raw() as raw:
-            if not self.compression:
-                yield from iter(partial(raw.read, CHUNK_BYTES), b"")
-                return
-            unpacked = 0
-            for chunk in iter(partial(DECOMPRESSORS[self.compression](raw).read, CHUNK_BYTES), b""):
-                unpacked += len(chunk)
-                check_unpacked_size(self.name, unpacked)
-                yield chunk
+            yield from self._chunks_of(raw)
 
-    def open_seekable(self) -> IO[bytes]:
-        return io.BytesIO(b"".join(self.chunks())) if self.compression else self.open_raw()
+    def _chunks_of(self, raw: IO[bytes]) -> Iterator[bytes]:
+        if not self.compression:
+            yield from iter(partial(raw.read, CHUNK_BYTES), b"")
+            return
+        unpacked = 0
+        for chunk in iter(partial(COMPRESSIONS[self.compression](raw).read, CHUNK_BYTES), b""):
+            unpacked += len(chunk)
+            check_unpacked_size(self.name, unpacked)
+            yield chunk
+
+    def check_expansion(self) -> None:
+        """A compressed file states no size, and unpacking all of it takes minutes. Its start tells in a second."""
+        if not self.compression or not self.place:  # a stream would be downloaded twice
+            return
+        with self.open_raw() as raw:
+            size, unpacked = raw.seek(0, os.SEEK_END), 0
+            if size * limits.EXPANSION < limits.TRIAL_BYTES and self.compression in (".gz", ".tgz"):
+                return  # gzip cannot make much of so little
+            raw.seek(0)
+            for chunk in self._chunks_of(raw):
+                unpacked += len(chunk)
+                expansion = unpacked / raw.tell()
+                if unpacked > limits.TRIAL_BYTES:
+                    break
+                is_ordinary = expansion < ORDINARY_EXPANSION and expansion * size < limits.UNPACKED_BYTES
+                if is_ordinary and unpacked > ORDINARY_BYTES:
+                    return
+            else:
+                return
+        check_unpacked_size(self.name, expansion * size)
+        if expansion > limits.EXPANSION:
+            raise LimitError(
+                "{name} unpacks to more than the limit of {times} times its size. Unpack it yourself.",
+                name=self.name,
+                times=limits.EXPANSION,
+            )
+
+    @contextmanager
+    def open_seekable(self) -> Iterator[IO[bytes]]:
+        if not self.compression:
+            with self.open_raw() as raw:
+                yield raw
+            return
+        with tempfile.TemporaryFile() as unpacked:
+            unpacked.writelines(self.chunks())
+            unpacked.seek(0)
+            yield unpacked
+
+    def start(self) -> bytes:
+        """Enough to tell what it holds."""
+        return next(self.chunks(), b"")
+
+    def is_binary(self, codec: Any) -> bool:
+        if self.suffix in SURELY_TEXT or codec.codec_info.name.startswith("utf-16"):
+            return False
+        start = self.start()
+        return b"\0" in start and not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
     def text(self, codec: Any) -> Iterator[str]:
         """The content in chunks, with every kind of line end as a newline."""
@@ -70,7 +153,7 @@ class DataFile:
             for chunk in webencodings.iter_decode(self.chunks(), codec, errors="strict")[0]:
                 if "\0" in chunk:
                     raise UserError(
-                        "{name} has zero bytes, so it is damaged or not {encoding} text. {cure}",
+                        "{name} holds NUL characters, so it is damaged or is not {encoding} text. {cure}",
                         name=self.name,
                         encoding=codec.name,
                         cure=cure,
@@ -96,78 +179,32 @@ class DataFile:
             yield rest
 
 
-def check_row_size(where: str, characters: int) -> None:
-    if characters > limits.ROW_CHARACTERS:
+@contextmanager
+def damage_explained(name: str) -> Iterator[None]:
+    """Each format's library has its own ways to say that a file is damaged."""
+    try:
+        yield
+    except (UserError, SetAsideError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else printable(first_line(error))
         raise UserError(
-            "{where}: the row is over the limit of {row_characters:,} characters. Save it as several rows of JSON "
-            "Lines, or as a .txt file, which has no such limit.",
-            where=where,
-            row_characters=limits.ROW_CHARACTERS,
-        )
+            "{name} cannot be read ({reason}). Save it again, or remove it.", name=name, reason=reason
+        ) from error
 
 
-def check_unpacked_size(name: str, size: int) -> None:
-    if size > limits.UNPACKED_BYTES:
-        limit = wording.size(limits.UNPACKED_BYTES)
-        raise UserError(
-            "{name} unpacks to more than the limit of {limit}. Split it, or unpack it yourself.", name=name, limit=limit
-        )
-
-
-def check_file_count(name: str, count: int) -> None:
-    if count > limits.FILES:
-        raise UserError(
-            "{name} holds more than the limit of {files:,} files. Join them into JSON Lines.",
-            name=name,
-            files=limits.FILES,
-        )
-
-
-def visible(names: Iterable[str], skipped: Counter[str]) -> list[str]:
-    """The names worth reading, in an order that does not depend on the file system."""
-    kept = []
-    for name in sorted(names):
-        parts = [part for part in name.lower().replace("\\", "/").split("/") if part not in (".", "..")]
-        if any(part in CLUTTER or part.startswith(("._", "~$")) for part in parts):
-            continue
-        if any(part.startswith(".") for part in parts):
-            skipped["hidden files"] += 1
-        else:
-            kept.append(name)
-    return kept
-
-
-def files_in(path: Path, skipped: Counter[str]) -> Iterator[DataFile]:
-    if not path.is_dir():
-        yield from unzipped(DataFile.at(path, path.name), skipped)
-        return
-    names: list[str] = []
-    for folder, subfolders, files in os.walk(path):
-        runs = [name for name in subfolders if Run(Path(folder, name)).exists()]
-        skipped.update(["run folders"] * len(runs))
-        subfolders[:] = [name for name in subfolders if name.lower() not in CLUTTER and name not in runs]
-        skipped.update("linked folders" for name in subfolders if Path(folder, name).is_symlink())
-        names += (Path(folder, name).relative_to(path).as_posix() for name in files)
-        check_file_count(path.name, len(names))
-    for name in visible(names, skipped):
-        if (path / name).is_file():
-            yield from unzipped(DataFile.at(path / name, f"{path.name}/{name}"), skipped)
-        else:
-            skipped["broken links and special files"] += 1
-
-
-def unzipped(file: DataFile, skipped: Counter[str]) -> Iterator[DataFile]:
-    """A zip archive's members, which can be opened while this iterator lives; any other file as it is."""
-    if file.suffix != ".zip":
-        yield file
-        return
-    with file.open_seekable() as raw:
-        try:
-            archive = zipfile.ZipFile(raw)
-        except zipfile.BadZipFile:
-            raise UserError("{name} is not a whole zip archive. Make or download it again.", name=file.name) from None
-        members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
-        check_file_count(file.name, len(members))
-        check_unpacked_size(file.name, sum(member.file_size for member in members.values()))
-        for name in visible(members, skipped):
-            yield DataFile(f"{file.name}/{name}", partial(archive.open, members[name]))
+@contextmanager
+def set_aside_if_need_be(file: DataFile, skipped: Skipped, undo: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """A file that the user named must be readable. One that was found need not be."""
+    try:
+        yield
+    except SetAsideError as verdict:
+        undo()
+        skipped.note(verdict.reason, file.name)
+    except UserError as error:
+        if not file.is_found:
+            raise
+        undo()
+        skipped.note(OVER_LIMIT if isinstance(error, LimitError) else UNREADABLE, file.name, error.message)

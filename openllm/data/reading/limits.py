@@ -1,6 +1,51 @@
 """The limits on input. Each lies well above real use, and docs/data.md states them."""
 
+from openllm.messages import UserError, wording
+
 UPLOAD_BYTES = 2 * 10**9  # one file given to the page
 UNPACKED_BYTES = 10 * 10**9  # one archive or compressed file
+EXPANSION, TRIAL_BYTES = 500, 200 * 10**6  # how many times a compressed file may grow, once it has given so much
 FILES = 100_000  # one folder or archive
 ROW_CHARACTERS = 20 * 10**6  # one row of a table; a text file has no such limit
+NESTING = 1000  # lists and objects within each other, in JSON
+MARKUP_BYTES = 100 * 10**6  # the XML of a DOCX file, which is held in memory whole
+SHEET_MEMORY = 10**9  # to open one spreadsheet
+
+
+class LimitError(UserError):
+    """A file is past one of these limits."""
+
+
+def check_row_size(where: str, characters: int) -> None:
+    if characters > ROW_CHARACTERS:
+        raise LimitError(
+            "{where}: the row is over the limit of {row_characters:,} characters. Save it as several rows of JSON "
+            "Lines, or as a .txt file, which has no such limit.",
+            where=where,
+            row_characters=ROW_CHARACTERS,
+        )
+
+
+def check_unpacked_size(name: str, size: float, limit: int | None = None) -> None:
+    limit = limit or UNPACKED_BYTES
+    if size > limit:
+        raise LimitError(
+            "{name} unpacks to more than the limit of {limit}. Split it, or unpack it yourself.",
+            name=name,
+            limit=wording.size(limit),
+        )
+
+
+def check_file_count(name: str, count: int) -> None:
+    if count > FILES:
+        raise LimitError(
+            "{name} holds more than the limit of {files:,} files. Join them into JSON Lines.", name=name, files=FILES
+        )
+
+
+def too_deep(where: str) -> LimitError:
+    return LimitError(
+        "{where}: the JSON is nested deeper than the limit of {nesting:,} levels. Save it as a list of rows.",
+        where=where,
+        nesting=NESTING,
+    )

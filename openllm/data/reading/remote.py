@@ -6,7 +6,6 @@ import itertools
 import os
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +16,11 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from openllm.data.passages import Passage
 from openllm.data.reading.columns import Reading, from_rows
-from openllm.data.reading.files import DataFile, unzipped
-from openllm.data.reading.formats import JSON_LINES, parquet_rows, read_file
+from openllm.data.reading.files import DataFile
+from openllm.data.reading.folders import Finder
+from openllm.data.reading.formats import read_file
+from openllm.data.reading.skipped import SetAsideError, Skipped
+from openllm.data.reading.tables import JSON_LINES, parquet_rows
 from openllm.hub.client import STREAM_PATIENCE, call
 from openllm.hub.download import Snapshot, pin
 from openllm.messages import Message, UserError
@@ -41,21 +43,25 @@ class HubDataset:
     def size(self) -> float:
         return float("inf") if self.stream else sum(self.sizes[name] for name in self.files)
 
-    def downloaded(self, skipped: Counter[str]) -> Iterator[DataFile]:
+    def downloaded(self) -> Iterator[DataFile]:
         for name in self.files:
             path = self.snapshot.download_file(name)
-            yield from unzipped(DataFile.at(path, f"{self.snapshot.repo_id}/{name}"), skipped)
+            yield DataFile.at(path, f"{self.snapshot.repo_id}/{name}")
 
-    def shards(self, reading: Reading, skipped: Counter[str]) -> list[Shard]:
+    def shards(self, reading: Reading, skipped: Skipped) -> list[Shard]:
         if self.stream:
             return [partial(self._stream_parts, at, reading, skipped) for at in range(self.stream.num_shards)]
         return [partial(self._file_parts, name, reading, skipped) for name in self.files]
 
-    def _stream_parts(self, index: int, reading: Reading, skipped: Counter[str]) -> list[Part]:
+    def _stream_parts(self, index: int, reading: Reading, skipped: Skipped) -> list[Part]:
         rows = self.stream.shard(self.stream.num_shards, index)
-        return [self._patient(lambda: from_rows(self.name, "row", enumerate(rows, 1), reading, skipped))]
+        return [
+            self._patient(
+                self.snapshot.repo_id, lambda: from_rows(self.name, "row", enumerate(rows, 1), reading, skipped)
+            )
+        ]
 
-    def _file_parts(self, name: str, reading: Reading, skipped: Counter[str]) -> list[Part]:
+    def _file_parts(self, name: str, reading: Reading, skipped: Skipped) -> list[Part]:
         path = f"datasets/{self.snapshot.repo_id}@{self.snapshot.sha}/{name}"
         file = DataFile(f"{self.snapshot.repo_id}/{name}", partial(HfFileSystem().open, path, "rb"))
         size = self.sizes[name]
@@ -65,10 +71,11 @@ class HubDataset:
 
         def byte_range(start: int) -> Iterator[Passage]:
             piece = DataFile(f"from byte {start} of {file.name}", partial(lines_from, file, start))
-            return read_file(piece, reading, skipped)
+            return streamed(piece, reading, skipped)
 
         def whole() -> Iterator[Passage]:
-            return (passage for member in unzipped(file, skipped) for passage in read_file(member, reading, skipped))
+            for member in Finder(reading.settings, skipped).files_of(file):
+                yield from streamed(member, reading, skipped)
 
         parts: list[Part] = [whole]
         if file.suffix == ".parquet" and not file.compression:
@@ -76,9 +83,9 @@ class HubDataset:
             parts = [partial(row_group, at) for at in range(groups)]
         elif file.suffix in JSON_LINES and not file.compression and size > RANGE_BYTES:
             parts = [partial(byte_range, start) for start in range(0, size, RANGE_BYTES)]
-        return list(map(self._patient, parts))
+        return [self._patient(file.name, part) for part in parts]
 
-    def _patient(self, part: Part) -> Part:
+    def _patient(self, path: str, part: Part) -> Part:
         """The same passages, through any number of faults of the network."""
 
         def read() -> Iterator[Passage]:
@@ -95,9 +102,17 @@ class HubDataset:
                 Message("read the dataset {repo_id}", repo_id=self.snapshot.repo_id), take, STREAM_PATIENCE
             ):
                 done += len(taken)
-                yield from taken
+                yield from (passage._replace(path=path) for passage in taken)
 
         return read
+
+
+def streamed(file: DataFile, reading: Reading, skipped: Skipped) -> Iterator[Passage]:
+    """A file that cannot be read stays an error here, since the network may be at fault and then it is tried again."""
+    try:
+        yield from read_file(file, reading, skipped)
+    except SetAsideError as verdict:
+        skipped.note(verdict.reason, file.name)
 
 
 def count_row_groups(file: DataFile) -> int:
