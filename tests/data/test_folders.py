@@ -2,6 +2,7 @@
 
 import base64
 import fcntl
+import html
 import json
 import os
 import pty
@@ -292,7 +293,7 @@ def test_a_kept_folder_holds_only_what_was_read_and_resumes_the_same(
     train = ["train", *job[:2], *job[4:], "--data", folder, "--save-every", 4]
     cli(*train, "--output", "whole")
     card = Path("whole/model/README.md").read_text()
-    assert "private keys or tokens: 3" in card and "id_rsa" in card.replace("\\", "") and str(tmp_path) not in card
+    assert "private keys or tokens: 3" in card and "id_rsa" in html.unescape(card) and str(tmp_path) not in card
     assert any("caf%E9.txt is " in warning for warning in read("whole/status.json")["warnings"])
 
     die_at(cli, monkeypatch, 6, *train, "--output", "run", "--push-to", "alice/model", "--backup-data")
