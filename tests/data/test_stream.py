@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.data import sources, stream
+from openllm.data import stream
 from openllm.data.corpus import Corpus
 from openllm.data.reading import remote
 from openllm.data.windows import IGNORED, Encoder, Tokens, Window, pack, rows_of
@@ -21,7 +21,7 @@ from tests.support.commands import metrics
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(stream, "BLOCK_CHARACTERS", 6000)
-    monkeypatch.setattr(sources, "PART_CHARACTERS", 2000)
+    monkeypatch.setattr("openllm.data.spool.PART_CHARACTERS", 2000)
     monkeypatch.setattr(remote, "RANGE_BYTES", 9000)
 
 

@@ -184,8 +184,15 @@ def damage_explained(name: str) -> Iterator[None]:
     """Each format's library has its own ways to say that a file is damaged."""
     try:
         yield
-    except (UserError, SetAsideError, MemoryError, ImportError):
+    except (UserError, SetAsideError, ImportError):
         raise
+    except MemoryError:
+        raise LimitError(
+            "{name} does not fit in memory. Save it as JSON Lines, with rows under the limit of {row_characters:,} "
+            "characters.",
+            name=name,
+            row_characters=limits.ROW_CHARACTERS,
+        ) from None
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
