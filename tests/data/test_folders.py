@@ -42,6 +42,8 @@ JUNK = {
     "digest.txt": (RANDOM.randbytes(3000).hex(), "encoded data"),
     "font.h": ("".join(f"0x{byte:02x}, " for byte in RANDOM.randbytes(900)), "files of figures"),
     "points.dat": ("".join(f"{RANDOM.random()} {RANDOM.random()}\n" for _ in range(99)), "files of figures"),
+    "heights.json": (json.dumps([RANDOM.random() for _ in range(99)]), "files of figures"),
+    "de.po": ('msgid "Tide"\nmsgstr "Flut"', "translation catalogues"),
     "build.log": ("Building", "logs"),
     "output.txt": ("2024-03-01 10:00:00 INFO worker started on its queue\n" * 50, "logs"),
     "MANIFEST": ("src/harbour/ships/berth.py\n" * 50, "lists of paths or symbols"),
@@ -113,6 +115,16 @@ def test_a_picture_inside_markdown_is_left_out_and_the_prose_stays(cli, monkeypa
     assert cli("inspect", "--data", "in")["skipped"] == {"files embedded in text": 2}
 
 
+@pytest.mark.parametrize("chunk", [2**18, 101])
+def test_a_changelog_from_git_loses_its_statistics(cli, monkeypatch, chunk):
+    monkeypatch.setattr(files, "CHUNK_BYTES", chunk)
+    entry = f"commit {'3f' * 20}\nAuthor: A Pilot\n\n    Mend the pump | 2 of them\n\n"
+    log = (entry + " src/pump.c | 12 ++--\n logo.png   | Bin 0 -> 9 bytes\n 2 files changed, 6 insertions(+)\n\n") * 3
+    write_folder("in", {"ChangeLog": log, "git-tutorial.md": log})
+    assert cli.documents("in") == [(entry * 3).rstrip(), log.rstrip()]
+    assert cli("inspect", "--data", "in")["skipped"] == {"diff statistics in changelogs": 3}
+
+
 PROJECT = {
     "README.md": "Read me",
     "docs/guide.md": "A guide",
@@ -141,6 +153,7 @@ READ = {"README.md", "docs/guide.md", "src/app.py", "old.zip/old.md", "old.zip/o
             ["--include", "node_modules/pad", "out", ".github"],
             {"node_modules/pad/README.md", "out/built.md", ".github/help.md"},
         ),
+        (["--include", "*", "*.ps"], READ | {"docs/figure.ps"}),
         (["--exclude", "docs", "*.py"], {"README.md", "old.zip/old.md"}),
         (["--include", "*.md", "--exclude", "old.zip", "README*"], {"docs/guide.md"}),
         (["--keep-junk"], READ | PROJECT.keys() - {"old.zip", ".git/HEAD", ".github/help.md", ".gitignore"}),

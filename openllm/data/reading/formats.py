@@ -56,9 +56,9 @@ def read_by_suffix(file: DataFile, reading: Reading, skipped: Skipped, screen: s
     if suffix in tables.JSON_LINES and tables.is_one_json_value(next(file.text(reading.settings.codec))):
         suffix = ".json"
     if suffix in tables.TABLES:
-        return tables.read_table(file, suffix, reading, skipped)
+        return screen.rows(tables.read_table(file, suffix, reading, skipped))
     if suffix in SPREADSHEETS:
-        return read_sheets(file, reading, skipped)
+        return screen.rows(read_sheets(file, reading, skipped))
     return documents.read_prose(file, screen.text(running_text(file, reading.settings.codec, skipped)), reading)
 
 

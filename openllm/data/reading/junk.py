@@ -17,6 +17,7 @@ BY_NAME = {
     skipped.GENERATED: re.compile(
         r".*\.(lock|(js|mjs|css|ts)\.map)|(package|pnpm)-lock\.(json|yaml)|npm-shrinkwrap\.json|go\.sum"
     ),
+    skipped.CATALOGUES: re.compile(r".*\.pot?"),
     skipped.LOGS: re.compile(r".*\.log(\.\d+)?"),
 }
 WRITTEN = (".md", ".markdown", ".rst", ".html", ".htm", ".xhtml", ".pdf", ".docx", ".epub", ".ipynb")
@@ -35,6 +36,7 @@ GENERATED_MARK = re.compile(
 )
 HEADER_CHARACTERS, WINDOW_CHARACTERS, SHORTEST_WINDOW = 3000, 4000, 300
 LONG_LINE, LONG_WORD = 500, 60
+JUNK_SHARE, WRITTEN_SHARE = 0.75, 0.95  # of its windows, for a file to be junk, and for a document or a table
 MOST = 0.7  # of a window's characters
 ENCODED_RUN = re.compile(r"[A-Za-z0-9+/=_-]{60,}")
 UUENCODED_LINE = re.compile(r"M[ -`]{60}")
@@ -60,13 +62,17 @@ def by_content(text: str, name: str) -> Message | None:
         return skipped.PAGE_DESCRIPTIONS
     if not is_written and not WRITTEN_NAME.fullmatch(name) and is_marked_as_generated(header):
         return skipped.GENERATED
+    return by_windows(text, WRITTEN_SHARE if is_written else JUNK_SHARE)
+
+
+def by_windows(text: str, least_share: float) -> Message | None:
+    """Two windows clear most text. Any other is judged by all of them."""
     size = max(1, len(text) // max(1, len(text) // WINDOW_CHARACTERS))
     starts = range(0, len(text) - size + 1, size)
-    if size < SHORTEST_WINDOW or not any(kind_of(text[at : at + size]) for at in {*starts[:: len(starts) // 2 + 1]}):
+    if size < SHORTEST_WINDOW or not any(kind_of(text[at : at + size]) for at in starts[:: len(starts) // 2 + 1]):
         return None
     votes = Counter(filter(None, (kind_of(text[at : at + size]) for at in starts)))
-    is_junk = votes.total() >= (0.95 if is_written else 0.75) * len(starts)
-    return votes.most_common(1)[0][0] if is_junk else None
+    return votes.most_common(1)[0][0] if votes.total() >= least_share * len(starts) else None
 
 
 def is_marked_as_generated(header: str) -> bool:

@@ -1,22 +1,19 @@
 """Keeping junk and secrets out of the text, unless the user has asked for the file."""
 
 import itertools
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from openllm.data.passages import Passage, in_groups
-from openllm.data.reading import credentials, junk
+from openllm.data.reading import credentials, junk, trimming
 from openllm.data.reading.files import DataFile
 from openllm.data.reading.selection import is_named_exactly, is_spelled_out
-from openllm.data.reading.skipped import EMBEDDED, SECRETS, SetAsideError, Skipped
+from openllm.data.reading.skipped import SECRETS, SetAsideError, Skipped
 from openllm.messages import Message
 from openllm.settings import DataSettings
 
 JUDGED_CHARACTERS, SEARCHED_CHARACTERS = 10**6, 2**16
-EMBEDDED_START = re.compile(r";base64,(?=[A-Za-z0-9+/]{200})")
-EMBEDDED_START_CHARACTERS = 208
-BASE64 = re.compile(r"[A-Za-z0-9+/=]*")
 
 
 @dataclass(frozen=True)
@@ -32,11 +29,15 @@ class Screen:
     def check_name(self) -> None:
         self._object(junk.by_name(self.file.plain_name))
 
-    def text(self, chunks: Iterable[str]) -> Iterator[str]:
+    def text(self, chunks: Iterator[str]) -> Iterator[str]:
         if self.settings.keep_junk:
             yield from chunks
             return
-        chunks = self._without_embedded_files(chunks) if self.file.is_found else iter(chunks)
+        if self.file.is_found:
+            note = partial(self.skipped.note, name=self.file.name)
+            chunks = trimming.without_embedded_files(chunks, note)
+            if self.file.plain_name.startswith("changelog"):
+                chunks = trimming.without_diff_statistics(chunks, note)
         start, size = [], 0
         for chunk in chunks:
             start.append(chunk)
@@ -47,6 +48,13 @@ class Screen:
         if reason and not credentials.holds_secret(text):  # a key is encoded too, but is better named as a key
             self._object(reason)
         yield from itertools.chain(start, chunks)
+
+    def rows(self, passages: Iterator[Passage]) -> Iterator[Passage]:
+        """A table's only column is taken for its text, but in a folder that is often a list of figures."""
+        start = next(in_groups(passages, SEARCHED_CHARACTERS), [])
+        if self.file.is_found:
+            self._object(junk.by_windows("\n".join(it.text for it in start if it.prompt is None), junk.WRITTEN_SHARE))
+        yield from itertools.chain(start, passages)
 
     def passages(self, passages: Iterator[Passage]) -> Iterator[Passage]:
         """None is given out before it has been searched."""
@@ -69,24 +77,6 @@ class Screen:
         if self.file.is_found:
             raise SetAsideError(reason)
         self.skipped.doubt(reason, self.file.name)
-
-    def _without_embedded_files(self, chunks: Iterable[str]) -> Iterator[str]:
-        """Markdown and CSS carry pictures as data URLs, which may be most of a file whose text is worth having."""
-        rest, is_inside = "", False
-        for chunk in chunks:
-            rest += chunk
-            while True:
-                if is_inside:
-                    rest = BASE64.sub("", rest, count=1)
-                    is_inside = not rest
-                if not (found := EMBEDDED_START.search(rest)):
-                    break
-                self.skipped.note(EMBEDDED, self.file.name)
-                yield rest[: found.end()]
-                rest, is_inside = rest[found.end() :], True
-            yield rest[:-EMBEDDED_START_CHARACTERS]
-            rest = rest[-EMBEDDED_START_CHARACTERS:]
-        yield rest
 
 
 def all_text_of(passage: Passage) -> str:

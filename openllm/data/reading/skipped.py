@@ -37,18 +37,20 @@ GENERATED = Message("generated files")
 MINIFIED = Message("minified files")
 ENCODED = Message("encoded data")
 PAGE_DESCRIPTIONS = Message("page descriptions")
+CATALOGUES = Message("translation catalogues")
 LOGS = Message("logs")
 FIGURES = Message("files of figures")
 LISTINGS = Message("lists of paths or symbols")
 SECRETS = Message("files with private keys or tokens")
 EMBEDDED = Message("files embedded in text")
+DIFF_STATISTICS = Message("diff statistics in changelogs")
 
 REPEATS = Message("repeats")
 NEAR_REPEATS = Message("near repeats")
 
 # What --keep-junk reads after all.
 JUNK = {IGNORED, DEPENDENCIES, GENERATED_FOLDERS, GENERATED, MINIFIED, ENCODED, PAGE_DESCRIPTIONS, LOGS, FIGURES}
-JUNK |= {LISTINGS, SECRETS}
+JUNK |= {LISTINGS, CATALOGUES, SECRETS}
 
 
 def first_few(names: list[str]) -> list[str]:
