@@ -97,6 +97,8 @@ def contradictions(settings: Settings) -> Iterator[Message]:
         yield Message(
             "--batch-size times --accumulation is over the limit of {most:,}. Lower one.", most=MOST_SEQUENCES
         )
+    if settings.is_as_first_release and (settings.include or settings.exclude):
+        yield Message("Settings of release 1.0 read every file. For --include or --exclude, add --as-release 1.1.")
     if settings.backup_data and not settings.push_to:
         yield Message("--backup-data needs --push-to.")
     if not settings.codec:

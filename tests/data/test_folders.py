@@ -185,6 +185,7 @@ def test_a_glob_that_does_nothing_is_told(cli):
     assert "--exclude 'in/docs' matches nothing" in cli.err and "'src'" not in cli.err
     assert "--include leaves out" in cli.fails("inspect", "--data", "in", "--include", "*.tex")
     assert "--exclude cannot use" in cli.fails("inspect", "--data", "in", "--exclude", "!a", code=2)
+    assert "--as-release 1.1" in cli.fails("plan", "--data", "in", "--exclude", "src", "--as-release", "1.0", code=2)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is the independent answer")

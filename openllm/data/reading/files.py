@@ -25,6 +25,7 @@ from openllm.messages import Message, UserError, first_line
 
 CHUNK_BYTES = 2**18
 ORDINARY_EXPANSION, ORDINARY_BYTES = 20, 8 * 10**6
+GZIP_EXPANSION = 1032  # the most that the format allows
 SURELY_TEXT = (".txt", ".text", ".md", ".markdown", ".rst")
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -103,7 +104,7 @@ class DataFile:
             return
         with self.open_raw() as raw:
             size, unpacked = raw.seek(0, os.SEEK_END), 0
-            if size * limits.EXPANSION < limits.TRIAL_BYTES and self.compression in (".gz", ".tgz"):
+            if size * GZIP_EXPANSION < limits.TRIAL_BYTES and self.compression in (".gz", ".tgz"):
                 return  # gzip cannot make much of so little
             raw.seek(0)
             for chunk in self._chunks_of(raw):
