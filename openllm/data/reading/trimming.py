@@ -35,7 +35,7 @@ def without_embedded_files(chunks: Iterable[str], note: Note) -> Iterator[str]:
 
 
 def without_diff_statistics(chunks: Iterable[str], note: Note) -> Iterator[str]:
-    """Many a changelog is the output of `git log --stat`, half of which is file names and rows of plus signs."""
+    """Many a changelog is a log of git with statistics, half of which is file names and rows of plus signs."""
     rest, is_git_log = "", False
     for chunk in chunks:
         rest += chunk
