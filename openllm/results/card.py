@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from openllm.data.reading.files import printable
 from openllm.hub.download import DATASET_NAME, MODEL_NAME
 from openllm.results.changes import Change, as_perplexity
 from openllm.results.result import Result
@@ -42,7 +43,7 @@ def plain(text: object) -> str:
 
 def source_link(name: str, kind: str = "") -> str:
     if os.path.isabs(name):
-        return f"{plain(Path(name).name)} (local)"
+        return f"{plain(printable(Path(name).name))} (local)"
     if hub_name := (DATASET_NAME if kind else MODEL_NAME).fullmatch(name):
         return (
             f"[{name.partition('@')[0]}](https://huggingface.co/{kind}{hub_name['repo']}/tree/{hub_name['revision']})"

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.data import sources, stream
+from openllm.data import stream
 from openllm.data.corpus import Corpus
 from openllm.data.encoder import Encoder
 from openllm.data.judging import hold_out
@@ -24,7 +24,7 @@ from tests.support.commands import metrics
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(stream, "BLOCK_CHARACTERS", 6000)
-    monkeypatch.setattr(sources, "PART_CHARACTERS", 2000)
+    monkeypatch.setattr("openllm.data.spool.PART_CHARACTERS", 2000)
     monkeypatch.setattr(remote, "RANGE_BYTES", 9000)
 
 

@@ -22,7 +22,7 @@ PAIRS = ("--prompt-column", "q", "--response-column", "a")
 
 @pytest.fixture
 def held_out(tmp_path):
-    texts = fixtures.manual_paragraphs()[500:520]
+    texts = fixtures.manual_paragraphs()[700:720]  # none of which nearly repeats the training text
     fixtures.write_rows(tmp_path / "held-out.jsonl", texts)
     return texts
 
@@ -231,7 +231,7 @@ def test_text_to_text_learns_pairs_and_predicts_them(cli, families, pairs):
 
 def test_a_shortened_prompt_is_reported(cli, base, tmp_path):
     fixtures.write_rows(tmp_path / "long.jsonl", [{"q": f"{at} " + "the value " * 100, "a": "yes"} for at in range(30)])
-    assert "shortened" in cli("train", "--base", base, "--data", "long.jsonl", *PAIRS, "--steps", 1)["warnings"][0]
+    assert "shortened" in str(cli("train", "--base", base, "--data", "long.jsonl", *PAIRS, "--steps", 1)["warnings"])
 
 
 @pytest.mark.parametrize("special", [{"eos_token": "</s>"}, {"bos_token": "<s>"}, {}])

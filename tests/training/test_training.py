@@ -219,6 +219,7 @@ def test_a_gpu_takes_bf16_where_it_has_it_and_else_fp16(monkeypatch):
 
 
 def test_trials_choose_a_rate_and_leave_no_trace(cli, job):
+    job += ["--steps", 60, "--eval-every", 30, "--anchor", 0.1]
     cli("train", *job, "--learning-rate", "auto", "--output", "auto")
     rate = read("auto/config.json")["learning_rate"]
     cli("train", *job, "--learning-rate", rate, "--output", "given")
@@ -239,10 +240,12 @@ def test_plan_and_a_time_budget(cli, job, alice, tmp_path, monkeypatch):
     assert math.ceil(plan["passes"]) == done["data_pass"]
     monkeypatch.setattr("openllm.training.timing.seconds_per_step", lambda *_: 2.0)
     monkeypatch.setattr("openllm.training.timing.seconds_per_scored_token", lambda *_: 0.0)
+    monkeypatch.setattr("openllm.training.timing.seconds_per_sampled_token", lambda *_: 0.0)
     assert cli("train", *job[:4], "--minutes", 0.5)["total_steps"] == 15
+    assert cli("train", *job[:4], "--minutes", 0.5, "--learning-rate", "auto")["total_steps"] == 13  # for its trials
 
 
-def test_replay_reduces_forgetting_on_the_reference_base(cli, reference, tmp_path):
+def test_replay_and_the_anchor_reduce_forgetting_on_the_reference_base(cli, reference, tmp_path):
     from benchmarks.corpora import python_manual
 
     fixtures.write_rows(tmp_path / "manual.jsonl", python_manual())
@@ -257,10 +260,13 @@ def test_replay_reduces_forgetting_on_the_reference_base(cli, reference, tmp_pat
         200,
     ]
     shared += ["--accumulation", 1, "--learning-rate", 1e-3, "--retain-data", reference / "data/wikipedia-heldout.txt"]
-    plain = cli("train", *shared)
+    shared += ["--eval-every", 200]
+    anchored = cli("train", *shared)
+    plain = cli("train", *(shared := [*shared, "--anchor", 0]))
     replayed = cli("train", *shared, "--replay-data", reference / "data/wikipedia-train.txt", "--replay-fraction", 0.25)
     forgotten, left = (done["retain_loss"] - done["base_retain_loss"] for done in (plain, replayed))
     assert forgotten == pytest.approx(0.68, abs=0.1) and left < forgotten * 2 / 3
+    assert anchored["retain_loss"] - anchored["base_retain_loss"] < forgotten / 4
     assert "forgot" in plain["verdict"] and replayed["eval_loss"] < replayed["base_eval_loss"] - 0.5
 
 

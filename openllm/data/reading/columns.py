@@ -11,7 +11,7 @@ from typing import Any
 from openllm.data.passages import Passage, cut
 from openllm.data.reading import dialogues, limits
 from openllm.data.reading.cells import BrokenRowError, normalise, text_of, value_of
-from openllm.data.reading.files import check_row_size
+from openllm.data.reading.limits import check_row_size
 from openllm.messages import Message, UserError
 from openllm.settings import DataSettings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
@@ -54,7 +54,7 @@ class Reading:
         settings = self.settings
         templated = (name for key in settings.row_formats for name in key.split(","))
         named = [settings.text_column, settings.prompt_column, settings.response_column, *templated]
-        if settings.chat_template or not settings.is_as_first_release:
+        if settings.chat_template:
             named += dialogues.CONVERSATION_COLUMNS
         if self.stage in STAGE_COLUMNS:
             named += ["prompt", "chosen", "completion"]
