@@ -35,7 +35,7 @@ from openllm.system.device import seed_for
 from openllm.system.shelf import Shelf
 
 POOL_FILE = "anchor.json"
-AUTOMATIC_WEIGHT = 3.0
+AUTOMATIC_WEIGHT = 6.0
 SHARE = 1 / 3  # of sampled tokens, for each new one
 USES = 4  # of each sample in a run. More save sampling, and keep less
 LONGEST_SAMPLE, SHORTEST_SAMPLE = 192, 32

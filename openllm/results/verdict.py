@@ -175,7 +175,7 @@ def to_forget_less(settings: Settings) -> Finding:
         message = Message("To forget less, lower --learning-rate.")
         return Finding(kind="advice", message=message, settings={"learning_rate": lower_rate(settings)})
     message = Message("To forget less, raise --anchor, or lower --learning-rate.")
-    anchor = 3 * settings.anchor if isinstance(settings.anchor, float) and settings.anchor else 3.0
+    anchor = 3 * settings.anchor if isinstance(settings.anchor, float) and settings.anchor else "auto"
     return Finding(kind="advice", message=message, settings={"anchor": anchor})
 
 

@@ -33,7 +33,7 @@ def test_the_term_is_the_kl_from_the_untouched_base(families, notes, family, met
     [update] = learner.objective.updates(step := prepared.batches.next_step(), 0)
     term, teacher = update.terms[1], fixtures.plain_model(families(family))
     windows = windows_in(rows := rows_of(term.packs))
-    assert sum(window.size for window in windows) == pytest.approx(step.tokens / 3, rel=0.35) and term.weight == 1
+    assert sum(window.size for window in windows) == pytest.approx(step.tokens / 3, rel=0.35) and term.weight == 2
     wanted = torch.cat([teacher(torch.tensor(window.inputs)[None]).logits[0] for window in windows]).detach()
     found = model.output().logits(model.states(rows))
     expected = torch.nn.functional.kl_div(found.log_softmax(1), wanted.softmax(1), reduction="batchmean")
@@ -71,7 +71,7 @@ def test_who_is_anchored_and_who_gets_an_automatic_rate(hub, base, families, not
         return settings.anchor, settings.learning_rate
 
     llama = {"base": str(families("llama")), "data": str(notes)}
-    assert chosen() == (0, 3e-4) and chosen(data=str(notes)) == (3, 3e-4) and chosen(**llama) == (3, "auto")
+    assert chosen() == (0, 3e-4) and chosen(data=str(notes)) == (6, 3e-4) and chosen(**llama) == (6, "auto")
     assert chosen(**llama, format_version=1) == (0, 3e-4)
     assert chosen(base="scratch", data=str(notes), width=8, heads=1, depth=1, vocab_size=400) == (0, 3e-4)
 
