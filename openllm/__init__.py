@@ -4,14 +4,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from openllm.api import RunResult, compare, evaluate, export, generate, plan, publish, resume, train
+    from openllm.messages import UsageError, UserError
     from openllm.models.native.gpt import GPTConfig, GPTModel, create_model
 
 __version__ = "1.1.0"
-__all__ = ["GPTConfig", "GPTModel", "create_model"]
+__all__ = [
+    "GPTConfig",
+    "GPTModel",
+    "RunResult",
+    "UsageError",
+    "UserError",
+    "compare",
+    "create_model",
+    "evaluate",
+    "export",
+    "generate",
+    "plan",
+    "publish",
+    "resume",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the page and the light commands start without torch.
-    if name in __all__:
-        return getattr(importlib.import_module("openllm.models.native.gpt"), name)
-    raise AttributeError(f"module 'openllm' has no attribute {name!r}")
+    # Imported on first use, so that `import openllm` is instant and the page starts without torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'openllm' has no attribute {name!r}")
+    home = "api"
+    if name in ("GPTConfig", "GPTModel", "create_model"):
+        home = "models.native.gpt"
+    elif name.endswith("Error"):
+        home = "messages"
+    return getattr(importlib.import_module(f"openllm.{home}"), name)

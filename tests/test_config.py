@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from openllm.cli.commands import settings_from
+from openllm.cli.commands import chosen
 from openllm.cli.parser import make_parser
 from openllm.settings import Settings, make_settings
 from openllm.settings.flags import as_flags
@@ -51,7 +51,7 @@ def test_the_defaults_are_the_published_ones():
 
 
 def test_settings_survive_the_flags_and_the_form():
-    assert settings_from(vars(make_parser().parse_args(["train", *as_flags(UNUSUAL.differences())]))) == UNUSUAL
+    assert make_settings(chosen(vars(make_parser().parse_args(["train", *as_flags(UNUSUAL.differences())])))) == UNUSUAL
     assert make_settings({name: from_control(name, to_control(name, value)) for name, value in UNUSUAL}) == UNUSUAL
 
 

@@ -1,32 +1,20 @@
 """The command line: parse, call down, print. Results go to stdout, everything else to stderr."""
 
-import logging
 import os
 import sys
 
-from tqdm import tqdm
-
 from openllm.cli.parser import make_parser
 from openllm.messages import explain
-from openllm.messages.notices import heard_by, kind_of_notice
+from openllm.messages.terminal import on_terminal
 from openllm.runs import reply
 from openllm.system import machine
-
-
-class Console(logging.Handler):
-    """Writes above the progress bar, and leaves out what the bar already shows."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() and kind_of_notice(record) != "in bar":
-            tqdm.write(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), sys.stderr)
 
 
 def run(arguments: list[str] | None = None) -> int:
     """Returns the exit status."""
     options = vars(make_parser().parse_args(arguments))
-    console = Console(logging.INFO) if os.environ.get("RANK", "0") == "0" else logging.NullHandler()
     try:
-        with heard_by(console):
+        with on_terminal():
             options.pop("command")(options)
     except KeyboardInterrupt:
         return 130
@@ -43,7 +31,7 @@ def run(arguments: list[str] | None = None) -> int:
 
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    if sys.argv[1:2] not in (["train"], ["resume"], ["plan"]):
+    if sys.argv[1:2] not in (["train"], ["resume"], ["plan"], ["sweep"]):
         sys.exit(run())
     machine.restart_with_lean_allocator()
     status = run()

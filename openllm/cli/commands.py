@@ -1,19 +1,17 @@
 """What each command does. Its docstring is its help, and it imports only what it needs, since torch takes seconds."""
 
 import json
+import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from openllm import api
 from openllm.messages import UsageError, UserError, warn
-from openllm.results.convert import export_model
 from openllm.runs import lifecycle, reply
 from openllm.runs.folder import Run
+from openllm.runs.listing import as_table, listed_runs
 from openllm.settings import DEMO, Settings, make_settings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
-from openllm.settings.stored import read_settings_file
-
-if TYPE_CHECKING:
-    from openllm.models.interface import LanguageModel
 
 Options = dict[str, Any]
 
@@ -23,39 +21,21 @@ def show(value: Any) -> None:
     print(json.dumps(value, indent=2, ensure_ascii=False))
 
 
-def show_run(run: Run | None) -> None:
-    if run:
-        show(lifecycle.status(run) | {"output": str(run.path)})
+def show_run(result: api.RunResult) -> None:
+    if result.figures:
+        show(result.figures | {"output": str(result.folder)})
 
 
-def settings_from(options: Options) -> Settings:
-    stored = read_settings_file(options["config"]) if options.get("config") else {}
-    return make_settings(stored, {name: value for name, value in options.items() if name in Settings.model_fields})
-
-
-def load_model(options: Options) -> tuple["LanguageModel", Settings]:
-    adapted = {"method": "lora"} if options.keys() & {"adapter", "quantize"} else {}
-    settings = settings_from(options | adapted)
-    from openllm.data.corpus import with_row_formats
-    from openllm.models.load import check_chat_template, load_base
-    from openllm.models.methods.choice import apply_method
-    from openllm.system.device import choose_device
-    from openllm.training.demo import make_base_if_named
-
-    device = choose_device(settings.device)
-    make_base_if_named(settings)
-    model = load_base(settings, device)
-    check_chat_template(model.tokenizer, settings)
-    if settings.adapter:
-        apply_method(model, settings)
-    return model.place(device), with_row_formats(settings)
+def chosen(options: Options) -> Options:
+    """The settings among a command's options. Outside `train`, --max-new-tokens is not PPO's."""
+    return {
+        name: value for name, value in options.items() if name in Settings.model_fields and name != "max_new_tokens"
+    }
 
 
 def train(options: Options) -> None:
     """Run a job in the foreground."""
-    from openllm.training.start import start
-
-    show_run(start(settings_from(options)))
+    show_run(api.train(**options))
 
 
 def demo(options: Options) -> None:
@@ -65,28 +45,40 @@ def demo(options: Options) -> None:
 
 def plan(options: Options) -> None:
     """Time a few real steps, and print what the run would cost."""
-    settings = settings_from(options)
-    from openllm.training.plan import plan
-    from openllm.training.start import is_main
-
-    estimate = plan(settings)
-    if is_main():
+    estimate = api.plan(**options)
+    if os.environ.get("RANK", "0") == "0":
         show(estimate)
 
 
 def resume(options: Options) -> None:
     """Go on from a run folder, or from the Hub alone."""
-    from openllm.training.resume import resume
+    show_run(api.resume(**options))
 
-    if options.get("push_to") == "none":
-        options |= {"push_to": None, "backup_data": False}
-    show_run(resume(options.pop("run"), options.pop("output", None), options))
+
+def sweep(options: Options) -> None:
+    """Run each combination of a grid in turn, and compare them."""
+    from openllm.training.sweep import sweep
+
+    show(sweep(options["file"], options["output"]))
+
+
+def runs(_: Options) -> None:
+    """List the runs: as a table on a terminal, and else as JSON."""
+    if sys.stdout.isatty():
+        print(as_table(listed_runs()))
+    else:
+        show(listed_runs())
+
+
+def compare(options: Options) -> None:
+    """Score runs' models on the same text, and say which differences are real."""
+    show(api.compare(**options))
 
 
 def stop(options: Options) -> None:
     """End a run, after its current step if it is in progress, with a checkpoint and a model."""
     lifecycle.stop(run := Run.existing(options["run"]))
-    show_run(run)
+    show_run(api.result_of(run))
 
 
 def delete(options: Options) -> None:
@@ -97,32 +89,37 @@ def delete(options: Options) -> None:
 
 def publish(options: Options) -> None:
     """Upload a finished or stopped run."""
-    from openllm.results.publish import publish
-
-    run = Run.existing(options["run"])
-    publish(run, options["push_to"], options.get("public", False), options.get("overwrite", False))
-    show_run(run)
+    show_run(api.publish(**options))
 
 
 def evaluate(options: Options) -> None:
     """Print a model's loss on some text."""
-    model, settings = load_model(options)
-    from openllm.results.evaluate import evaluate
-
-    show(evaluate(model, settings, options["predictions"], options["max_new_tokens"]))
+    show(api.evaluate(**options))
 
 
 def generate(options: Options) -> None:
     """Print a prompt's continuation, as it comes."""
-    model, settings = load_model(options)
-    from openllm.models.generate import Sampling, continuation
+    api.generate(**options, on_text=lambda piece: print(piece, end="", flush=True))
+    print()
 
+
+def chat(options: Options) -> None:
+    """Hold a conversation, a line at a time. A model without a chat template continues each line."""
+    settings = api.settings_for_use(chosen(options))
+    from openllm.cli.chat import answer_requests, converse
+    from openllm.models.generate import Sampling
+    from openllm.training.use import load_for_use, load_latest
+
+    model = (
+        load_latest(Run.existing(settings.base), settings.device) if options["checkpoint"] else load_for_use(settings)
+    )
     sampling = Sampling(
         options["max_new_tokens"], options["temperature"], options["top_k"], options["top_p"], settings.seed
     )
-    for piece in continuation(model, model.encoder(settings).prompt_ids(options["prompt"]), sampling):
-        print(piece, end="", flush=True)
-    print()
+    if options["json_lines"]:
+        answer_requests(model, settings, sampling)
+    else:
+        converse(model, settings, sampling, options["system"], options["image"])
 
 
 def inspect(options: Options) -> None:
@@ -134,7 +131,9 @@ def inspect(options: Options) -> None:
 
     if options["with_paths"] and not options["dump"]:
         raise UsageError("--with-paths applies to --dump. Add that, or leave it out.")
-    settings, encoder = with_row_formats(settings_from(options)), None
+    # What PPO would score with is no concern of its data.
+    unneeded = {"reward_model": "any"} if options.get("stage") == "ppo" else {}
+    settings, encoder = with_row_formats(make_settings(chosen(options) | unneeded)), None
     source = open_source(settings.data, Reading(settings, settings.seq_len or DEFAULT_SEQ_LEN))
     if options["dump"]:
         sys.stdout.writelines(dump(source, options["with_paths"]))
@@ -156,20 +155,20 @@ def merge(options: Options) -> None:
     """Fold adapters into a plain model."""
     from openllm.results.export import merge
 
-    merge(settings_from(options), options["adapters"], options["folder"])
+    merge(make_settings(chosen(options)), options["adapters"], options["folder"])
     show({"output": str(options["folder"].resolve())})
 
 
 def export(options: Options) -> None:
     """Write a model as a GGUF file for llama.cpp and Ollama, or as a transformers folder in another type."""
-    show(export_model(options["model"], options["format"], options["output"], options["dtype"]))
+    show(api.export(**options))
 
 
 def doctor(options: Options) -> None:
     """Check this machine with tiny real runs, offline, in about a minute."""
     from openllm.training.doctor import doctor
 
-    show(found := doctor(settings_from(options).device))
+    show(found := doctor(make_settings(chosen(options)).device))
     if not found["ok"]:
         raise UserError("Some checks failed. Try another --device or --precision, and put this output in a bug report.")
 

@@ -26,7 +26,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], required: Iterable[str] = ()) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, names: Iterable[str], required: Iterable[str] = (), title: str = "settings"
+) -> Any:
     """Only the flags that are given show up in the result, as text: the settings object converts and checks them."""
     names, groups = list(names), {}
     for name in names:
@@ -34,10 +36,11 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], required
         options = OPTIONS.get(kind, {"choices": get_args(field.annotation)})
         shown = " ".join(map(str, field.default)) if kind == "list" else field.default
         default = f" (default: {shown})" if shown and name not in required else ""
-        title = declared(name).section if len(names) > 20 else "settings"
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
+        heading = declared(name).section if len(names) > 25 else title
+        if heading not in groups:
+            groups[heading] = parser.add_argument_group(heading)
         description = f"{field.description}{default}".replace("%", "%%")
-        groups[title].add_argument(
+        groups[heading].add_argument(
             flag(name), default=argparse.SUPPRESS, required=name in required, help=description, **options
         )
+    return groups.get(title)

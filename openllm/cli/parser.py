@@ -12,8 +12,9 @@ from openllm.cli.flags import add_settings
 from openllm.results.convert import ExportDtype, ExportFormat
 from openllm.settings import flag
 from openllm.settings.asked import names_in_order
-from openllm.settings.flags import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS
+from openllm.settings.flags import DATA_SETTINGS, PAIR_SETTINGS, READING_SETTINGS, RESUME_SETTINGS
 
+USUAL = ("base", "data", "steps", "epochs", "minutes", "method", "output", "push_to", "also_gguf")
 LOADING = ("base", "tokenizer", "trust_remote_code")
 RUNNING = ("adapter", "quantize", "device")
 
@@ -25,6 +26,18 @@ def within(kind: Callable[[str], Any], lowest: float, highest: float = math.inf)
         return value
 
     return number
+
+
+def add_sampling(parser: argparse.ArgumentParser, most_tokens: int) -> None:
+    parser.add_argument(
+        "--max-new-tokens", type=within(int, 1), default=most_tokens, metavar="N", help=f"(default: {most_tokens})"
+    )
+    parser.add_argument(
+        "--temperature", type=within(float, 0, 100), default=0.7, metavar="X", help="0 is greedy (default: 0.7)"
+    )
+    parser.add_argument("--top-k", type=within(int, 0), default=40, metavar="N", help="0 is no limit (default: 40)")
+    parser.add_argument("--top-p", type=within(float, 0.001, 1), default=1.0, metavar="X", help="(default: 1)")
+    parser.add_argument("--image", metavar="FILE", help="For a vision-language model")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -41,10 +54,12 @@ def make_parser() -> argparse.ArgumentParser:
         return added
 
     for job in map(command, (commands.train, commands.plan)):
-        job.add_argument(
-            "--config", type=Path, metavar="FILE", help="Settings from a file, such as a run's config.json; flags win"
+        usual = add_settings(job, USUAL, title="what most runs need")
+        usual.add_argument(
+            "--config", type=Path, metavar="FILE", help="Settings from YAML or JSON, such as a run's; flags win"
         )
-        add_settings(job, names_in_order())
+        add_settings(job, [name for name in names_in_order() if name not in USUAL])
+        job.usage = "%(prog)s [--base X] [--data X ...] [--steps N | --epochs N | --minutes N] [--output X] [...]"
 
     add_settings(command(commands.demo), ["output"])
 
@@ -56,19 +71,7 @@ def make_parser() -> argparse.ArgumentParser:
     for name in ("base", *DATA_SETTINGS):
         count = None if name == "base" else "+"
         moved.add_argument(flag(name), nargs=count, default=argparse.SUPPRESS, metavar="PATH")
-    add_settings(
-        resume,
-        [
-            "output",
-            "device",
-            "precision",
-            "parallel",
-            "batch_size",
-            "gradient_checkpointing",
-            "patience",
-            "trust_remote_code",
-        ],
-    )
+    add_settings(resume, ["output", *RESUME_SETTINGS])
 
     for ending in map(command, (commands.stop, commands.delete)):
         ending.add_argument("run", metavar="RUN", help="The run folder")
@@ -94,12 +97,25 @@ def make_parser() -> argparse.ArgumentParser:
     generate = command(commands.generate)
     add_settings(generate, [*LOADING, *RUNNING, "chat_template", "special_tokens", "seed"], required=["base"])
     generate.add_argument("--prompt", required=True, metavar="TEXT")
-    generate.add_argument("--max-new-tokens", type=within(int, 1), default=100, metavar="N", help="(default: 100)")
-    generate.add_argument(
-        "--temperature", type=within(float, 0, 100), default=0.7, metavar="X", help="0 is greedy (default: 0.7)"
+    add_sampling(generate, most_tokens=100)
+
+    chat = command(commands.chat)
+    add_settings(chat, [*LOADING, *RUNNING, "seed"], required=["base"])
+    add_sampling(chat, most_tokens=512)
+    chat.add_argument("--system", metavar="TEXT", help="A system prompt")
+    chat.add_argument("--checkpoint", action="store_true", help="--base is a run folder: take its latest checkpoint")
+    chat.add_argument("--json-lines", action="store_true", help="Requests and answers as JSON, for a program")
+
+    command(commands.runs)
+    compare = command(commands.compare)
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="Run folders")
+    compare.add_argument(
+        "--data", nargs="+", default=argparse.SUPPRESS, metavar="X", help="By default, the first run's held-out text"
     )
-    generate.add_argument("--top-k", type=within(int, 0), default=40, metavar="N", help="0 is no limit (default: 40)")
-    generate.add_argument("--top-p", type=within(float, 0.001, 1), default=1.0, metavar="X", help="(default: 1)")
+    add_settings(compare, ["retain_data", "split_on", "text_column", "eval_tokens", "device"])
+    sweep = command(commands.sweep)
+    sweep.add_argument("file", type=Path, metavar="FILE", help="Settings in YAML or JSON, with a grid of lists")
+    sweep.add_argument("--output", type=Path, metavar="DIR", help="By default, runs/ and the file's name")
 
     inspect = command(commands.inspect)
     add_settings(

@@ -8,9 +8,9 @@ from typing import TypeVar
 from openllm.data.advice import tokenizer_warnings
 from openllm.data.encoder import Encoder
 from openllm.data.holdout import HoldOut, automatic_share, scattered
-from openllm.data.passages import Passage
 from openllm.data.reading.columns import Reading
 from openllm.data.report import file_warnings, skipped_notice
+from openllm.data.responses import kind_of_passages
 from openllm.data.sources import Source, is_local, open_source
 from openllm.data.stream import Batches, Stream
 from openllm.data.tokens import Tokenizer
@@ -30,13 +30,6 @@ def with_row_formats(settings: AnyDataSettings) -> AnyDataSettings:
     if not settings.format_file:
         return settings
     return settings.but(row_formats=read_json(Path(settings.format_file)), format_file=None)
-
-
-def kind_of_passage(passage: Passage) -> str:
-    stages = {"rejected": "dpo", "label": "kto", "is_prompt_alone": "ppo"}
-    return next(
-        (stages[key] for key in passage.details or () if key in stages), "pretrain" if passage.prompt is None else "sft"
-    )
 
 
 @dataclass(frozen=True)
@@ -83,14 +76,11 @@ class Corpus:
         return self.settings.eval_fraction or automatic_share(source.characters)
 
     def kind(self) -> str:
-        """The stage that the data implies. Documents and conversations mix; a preference mixes with nothing."""
+        """The stage that the data implies."""
         looks = (
             itertools.islice(source.in_order(), None if source.characters else 1000) for source in self.sources["data"]
         )
-        kinds = set(map(kind_of_passage, itertools.chain(*looks)))
-        if len(kinds) > 1 and not kinds <= {"pretrain", "sft"}:
-            raise UserError("--data mixes preferences with other text. Give one kind, and the rest as --replay-data.")
-        return "sft" if "sft" in kinds else min(kinds, default="pretrain")
+        return kind_of_passages(itertools.chain(*looks))
 
     def batches(self, encoder: Encoder, keys: frozenset[int]) -> Batches:
         """`keys` are those of the text that is held out."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from openllm.data.tokens import Tokenizer, Tokens, Turn, shared_start
 from openllm.data.windows import IGNORED, Example, Pack, Window, pack
 from openllm.messages import Message, UserError, caveat
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
+
+AnyEncoder = TypeVar("AnyEncoder", bound="Encoder")
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Encoder:
     def tokens(self, passages: list[Passage]) -> list[Tokens]:
         texts = ["" if is_conversation(it) else (it.before or "") + it.text for it in passages]
         return [self._tokens(passage, ids) for passage, ids in zip(passages, self._encode(texts), strict=True)]
+
+    def as_a(self, kind: type[AnyEncoder]) -> AnyEncoder:
+        return kind(**vars(self))
 
     def prompt_ids(self, prompt: str | list[Turn], options: Mapping[str, Any] | None = None) -> list[int]:
         """What the model reads before it writes a response."""
@@ -60,7 +65,7 @@ class Encoder:
         if is_conversation(passage):
             tokens, left_out = conversation_tokens(passage, tokenizer)
             for part in left_out:
-                self._say_once(Message("The chat template leaves out {part}, so the model never sees that.", part=part))
+                self.say_once(Message("The chat template leaves out {part}, so the model never sees that.", part=part))
             return tokens
         if isinstance(prompt, list):
             return last_reply_tokens(tokenizer, prompt, passage.text)
@@ -93,7 +98,7 @@ class Encoder:
         targets[: len(given) - 1] = IGNORED
         targets[[len(given) - 1 + place for place in tokens.unscored]] = IGNORED
         if tokens.unscored and len(inputs) > self.length:
-            self._say_once(
+            self.say_once(
                 Message(
                     "Some conversations do not fit {length} tokens, so their later turns are trained on without the "
                     "earlier ones. Raise --seq-len to keep them whole.",
@@ -120,7 +125,7 @@ class Encoder:
     def shortened(self, prompt: list[int], room: int, keep_end: int) -> list[int]:
         if len(prompt) <= room:
             return prompt
-        self._say_once(
+        self.say_once(
             Message(
                 "Some prompts do not fit {length} tokens and are shortened; every response is scored whole. "
                 "Raise --seq-len to keep more of them.",
@@ -129,7 +134,7 @@ class Encoder:
         )
         return prompt[: room - keep_end] + prompt[-keep_end:]
 
-    def _say_once(self, message: Message) -> None:
+    def say_once(self, message: Message) -> None:
         if message not in self.said:
             self.said.add(message)
             caveat(message)

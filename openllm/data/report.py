@@ -13,6 +13,7 @@ from openllm.data.holdout import scattered
 from openllm.data.passages import Passage
 from openllm.data.reading.skipped import NAMES_TOLD, first_few
 from openllm.data.repeats import digest_of
+from openllm.data.responses import PromptEncoder, kind_of_passages, rejected_of
 from openllm.data.sources import Source
 from openllm.messages import Message
 from openllm.settings import Settings
@@ -61,9 +62,10 @@ def inspection(source: Source, settings: Settings, encoder: Encoder | None) -> d
     facts |= {"characters_per_document": spread(lengths), "repeats": len(digests) - len(set(digests))}
     facts |= file_facts(source) | {"warnings": []}
     facts["examples"] = [passage.text[:EXAMPLE_CHARACTERS] for passage in passages[:EXAMPLES]]
+    facts["stage"] = kind_of_passages(passages)
     facts["example_paths"] = [passage.path for passage in passages[:EXAMPLES]]
     if encoder:
-        facts |= token_facts(passages, encoder)
+        facts |= token_facts(passages, encoder.as_a(PromptEncoder) if facts["stage"] == "ppo" else encoder)
     facts["warnings"] += file_warnings(source)
     if scale:
         facts["suggested"] = suggest(scale * facts.get("tokens", sum(lengths) / CHARACTERS_PER_TOKEN), settings)
@@ -133,7 +135,20 @@ def token_facts(passages: list[Passage], encoder: Encoder) -> dict[str, Any]:
         )
         + sorted(encoder.said),
         "examples": list(map(tokenizer.decode, shown)),
+        "scored": [what_is_scored(passage, encoder) for passage in passages[:EXAMPLES]],
     }
+
+
+def what_is_scored(passage: Passage, encoder: Encoder) -> dict[str, Any]:
+    details, responses = passage.details or {}, {"text": passage}
+    if "is_prompt_alone" in details:
+        return {}
+    if "rejected" in details:
+        responses = {"chosen": passage, "rejected": rejected_of(passage)}
+    shown: dict[str, Any] = {"label": details["label"]} if "label" in details else {}
+    for name, tokens in zip(responses, encoder.tokens(list(responses.values())), strict=True):
+        shown[name] = encoder.tokenizer.decode(np.delete(tokens.scored, tokens.unscored).tolist()[:EXAMPLE_TOKENS])
+    return shown
 
 
 def dump(source: Source, with_paths: bool = False) -> Iterator[str]:

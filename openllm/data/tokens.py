@@ -9,6 +9,7 @@ Turn = dict[str, Any]
 
 
 class Tokenizer(Protocol):
+    size: int
     bos: int
     eos: int
     unk: int | None

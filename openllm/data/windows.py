@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from openllm.data.passages import Passage
+
 IGNORED = -1
 
 
@@ -30,6 +32,13 @@ class Example(NamedTuple):
 
     windows: tuple[Window, ...]
     label: bool | None = None
+    second_starts: int | None = None  # among the windows, if it has a second response
+    passage: Passage | None = None  # for an objective that needs its text
+
+    @property
+    def responses(self) -> list[tuple[Window, ...]]:
+        at = self.second_starts
+        return [self.windows] if at is None else [self.windows[:at], self.windows[at:]]
 
     @property
     def size(self) -> int:

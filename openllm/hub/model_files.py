@@ -17,6 +17,7 @@ from openllm.hub.download import MODEL_NAME, Snapshot, pin
 from openllm.messages import Message, UserError, sentences
 from openllm.settings import SIZES
 from openllm.settings.groups import repo_of_size
+from openllm.system import machine
 from openllm.system.formats import Format
 from openllm.system.storage import digest_of_file, read_json
 
@@ -134,3 +135,14 @@ def locate(name: str, hub_only: bool = False) -> ModelFiles:
     except HubError as error:
         raise UserError(sentences(error, offer if error.not_found else None)) from None
     return ModelFiles(f"{snapshot.repo_id}@{snapshot.sha}", snapshot.sizes, snapshot=snapshot)
+
+
+def locate_base_of(adapter: ModelFiles) -> ModelFiles:
+    config = adapter.json("adapter_config.json")
+    if not config.get("base_model_name_or_path"):
+        raise UserError(
+            "The adapter {name} does not name its base. Give that as --base, and this as --adapter.", name=adapter.name
+        )
+    # Behind a hosted page, a repo must not be able to point at the server's folders.
+    hub_only = machine.HOSTED in os.environ and adapter.snapshot is not None
+    return locate("@".join(filter(None, (config["base_model_name_or_path"], config.get("revision")))), hub_only)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from openllm.data.encoder import Encoder
-from openllm.data.windows import IGNORED, Rows, windows_in
+from openllm.data.windows import IGNORED, Rows, Window, windows_in
 from openllm.hub.model_files import Licence
+from openllm.messages import UserError
 from openllm.models import companions
 from openllm.models.kernels.loss import CrossEntropy, TokenLoss
 from openllm.models.output import OutputLayer
@@ -40,6 +41,7 @@ class Origin:
     model_files: Files = field(default_factory=dict)  # of a transformers base: its configs, and any code of its own
     is_ours: bool = False  # a result of this program
     is_stored_quantized: bool = False
+    chain: list[dict[str, Any]] = field(default_factory=list)  # our runs behind it, the first one first
 
 
 class Decoder(Protocol):
@@ -63,6 +65,7 @@ class Adapter(Protocol):
 
 
 class LanguageModel(nn.Module, ABC):
+    takes_images = False
     activations_per_layer = 20  # numbers that a layer keeps for the backward pass, per token and unit of width
 
     def __init__(self, network: Any, tokenizer: Tokenizer, origin: Origin, context: int) -> None:
@@ -71,6 +74,7 @@ class LanguageModel(nn.Module, ABC):
         self.decoder_start: int | None = None  # set for a text-to-text model
         self.packs = True  # whether documents share a sequence without seeing each other
         self.may_skip_weights = False  # in a pass, as a mixture of experts does
+        self.heads = nn.ModuleDict()  # beside the output layer, such as a reward's
         self.adapter: Adapter | None = None
         self.precision = torch.float32  # of training; evaluation is in fp32
         self.longest_evaluated = min(context, LONGEST_EVALUATED)
@@ -111,6 +115,17 @@ class LanguageModel(nn.Module, ABC):
         companions.amend_generation_config(folder, self.taught_stops(), self.origin.is_ours)
         self.tokenizer.save(folder, self.context)
 
+    def add_head(self, name: str) -> None:
+        """One number from a hidden state. It starts at zero, which needs no random numbers and favours nothing."""
+        if self.output().module is None or self.decoder_start is not None:
+            raise UserError("This --stage needs a causal base whose hidden states can be read. Choose another.")
+        self.heads[name] = head = nn.Linear(self.head().in_features, 1, bias=False)
+        nn.init.zeros_(head.weight)
+
+    def by_head(self, name: str, states: Tensor) -> Tensor:
+        with torch.autocast(states.device.type, enabled=False):
+            return self.heads[name](states.float())[:, 0]
+
     def stop_tokens(self) -> list[int]:
         """Where a text or a turn ends: as this run teaches it, and as the base's makers did."""
         stated = json.loads(self.origin.model_files.get("generation_config.json", "{}")).get("eos_token_id")
@@ -142,6 +157,7 @@ class LanguageModel(nn.Module, ABC):
 
     def place(self, device: torch.device) -> Self:
         is_quantized = getattr(self.network, "is_quantized", False)  # and so was loaded straight onto the device
+        self.heads.to(device)
         return self if is_quantized else self.to(device)
 
     def compile_layers(self) -> None:
@@ -159,9 +175,7 @@ class LanguageModel(nn.Module, ABC):
 
     def states(self, rows: Rows) -> Tensor:
         """The hidden states of the scored tokens."""
-        hidden = self.hidden(rows)
-        scored = np.flatnonzero(np.concatenate([window.targets for window in windows_in(rows)]) != IGNORED)
-        return hidden if len(scored) == len(hidden) else hidden.index_select(0, to_device(scored, hidden.device))
+        return only_scored(self.hidden(rows), windows_in(rows))
 
     def targets(self, rows: Rows) -> Tensor:
         targets = np.concatenate([window.targets for window in windows_in(rows)])
@@ -174,3 +188,8 @@ class LanguageModel(nn.Module, ABC):
     def loss(self, rows: Rows, weights: Tensor | float, loss: TokenLoss | None = None) -> Tensor:
         """The sum of the scored tokens' losses, each times its weight. The loss is cross-entropy unless given."""
         return self.output().weighted_sum(self.states(rows), loss or CrossEntropy(self.targets(rows)), weights)
+
+
+def only_scored(hidden: Tensor, windows: list[Window]) -> Tensor:
+    scored = np.flatnonzero(np.concatenate([window.targets for window in windows]) != IGNORED)
+    return hidden if len(scored) == len(hidden) else hidden.index_select(0, to_device(scored, hidden.device))

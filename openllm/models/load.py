@@ -1,7 +1,6 @@
 """Loading a base: the one place that asks which kind it is."""
 
 import fnmatch
-import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from openllm.data.encoder import Encoder
-from openllm.hub.model_files import MODEL_FILES, SMALL_FILES, Licence, ModelFiles, locate
+from openllm.hub.model_files import MODEL_FILES, SMALL_FILES, Licence, ModelFiles, locate, locate_base_of
 from openllm.messages import Message, UserError, caveat, wording
 from openllm.models.configs import BaseConfig, weight_dtype
 from openllm.models.interface import LanguageModel, Origin
@@ -18,7 +17,6 @@ from openllm.models.native import families, layouts
 from openllm.models.native.gpt import SHAPES, GPTConfig, GPTModel
 from openllm.models.native.gpt_model import NativeGpt
 from openllm.models.native.llama_model import NativeLlama, read_llama
-from openllm.runs import hosting
 from openllm.settings import DataSettings, ModelSettings, Settings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
 from openllm.system import machine
@@ -54,11 +52,17 @@ def new_model(settings: ModelSettings, tokenizer: PieceTokenizer) -> NativeGpt:
     return NativeGpt(network, tokenizer, Origin("scratch", f"openllm-{size}"))
 
 
-def load_base(settings: ModelSettings, device: torch.device = CPU, hub_only: bool = False) -> LanguageModel:
+def load_base(settings: ModelSettings, device: torch.device = CPU) -> LanguageModel:
     """The base with its trained weights. It stays on the CPU unless it is quantized."""
     if settings.is_new:
         raise UserError("scratch is only a start for `train`. Name a trained model here.")
-    found = locate(settings.base, hub_only)
+    found = locate(settings.base)
+    kinds = [
+        *(found.json("config.json").get("architectures") or ()),
+        found.json("adapter_config.json").get("task_type"),
+    ]
+    if any(kind and kind.endswith(("SequenceClassification", "SEQ_CLS")) for kind in kinds):
+        raise UserError("{base} scores text, and writes none. Give it as --reward-model.", base=settings.base)
     if "adapter_config.json" in found.files:
         return load_adapted(found, settings, device)
     config = found.json("config.json")
@@ -98,7 +102,15 @@ def load_openllm(found: ModelFiles, config: dict[str, Any], settings: ModelSetti
     family = "openllm-" + network.config.model_name.removeprefix("gpt-")
     licence = found.licence() or ({} if ours else OPENLLM_LICENCE)
     takes_adapters = config.get("model_type") == "gpt2" and network.config.bias and found.name != "demo"
-    origin = Origin(found.name, family, steps, licence, takes_adapters, licence_files=found.licence_files())
+    origin = Origin(
+        found.name,
+        family,
+        steps,
+        licence,
+        takes_adapters,
+        licence_files=found.licence_files(),
+        chain=ours.get("chain", []),
+    )
     return NativeGpt(network, tokenizer, origin)
 
 
@@ -147,6 +159,7 @@ def load_other(
         licence_files=found.licence_files(),
         model_files=found.contents(*MODEL_FILES, *code),
         is_ours=bool(ours),
+        chain=ours.get("chain", []),
         is_stored_quantized=bool(config.get("quantization_config")),
     )
     safe = any(name.endswith(".safetensors") and "/" not in name for name in found.files)
@@ -199,12 +212,7 @@ def load_adapted(adapter: ModelFiles, settings: ModelSettings, device: torch.dev
     """An adapter named as a base stands for its own base with the adapter folded in."""
     from openllm.models.methods import adapters
 
-    config = adapter.json("adapter_config.json")
-    base = "@".join(filter(None, (config.get("base_model_name_or_path"), config.get("revision"))))
-    if not base:
-        raise UserError(
-            "The adapter {base} does not name its base. Give that as --base, and this as --adapter.", base=settings.base
-        )
+    base = locate_base_of(adapter).name
     if settings.quantize != "none":
         raise UserError(
             "{base} is an adapter. To quantize, give {own_base} as --base and this as --adapter.",
@@ -212,10 +220,10 @@ def load_adapted(adapter: ModelFiles, settings: ModelSettings, device: torch.dev
             own_base=base,
         )
     own_tokenizer = adapter.name if "tokenizer_config.json" in adapter.files else None
-    # Behind a hosted page, a repo must not be able to point at the server's folders.
-    hub_only = hosting.HOSTED in os.environ and adapter.snapshot is not None
-    model = load_base(settings.but(base=base, tokenizer=settings.tokenizer or own_tokenizer), device, hub_only)
+    model = load_base(settings.but(base=base, tokenizer=settings.tokenizer or own_tokenizer), device)
     adapters.attach(model, adapter).merge()
     steps = adapter.lineage().get("steps", model.origin.steps)
-    model.origin = replace(model.origin, name=adapter.name, steps=steps, takes_adapters=False)
+    model.origin = replace(
+        model.origin, name=adapter.name, steps=steps, takes_adapters=False, chain=adapter.lineage().get("chain", [])
+    )
     return model

@@ -1,7 +1,8 @@
 """Text of the base's own kind, which stands in for the training data that nobody has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import orjson
 import torch
@@ -13,6 +14,7 @@ from openllm.models.interface import LanguageModel
 from openllm.settings import ModelSettings
 from openllm.system import cluster
 
+T = TypeVar("T")
 ROWS = 32  # sampled side by side
 LONGEST_QUESTION, SHORTEST_REPLY = 48, 8
 SURE_OF_NEXT = 2.0  # nats; a model that is surer than this of a document's first token expects something else
@@ -65,7 +67,7 @@ class Writer:
         return sample(self.model, prompts, Sampling(most, temperature=1, seed=seed, vocabulary=self.vocabulary), stops)
 
 
-def in_every_process(model: LanguageModel, batches: list[Callable[[], list[Tokens]]]) -> list[list[Tokens]]:
+def in_every_process(model: LanguageModel, batches: Sequence[Callable[[], T]]) -> list[T]:
     """The processes share the batches, unless each holds only a part of the model."""
     if model.is_sharded:
         return [batch() for batch in batches]

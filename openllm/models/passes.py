@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openllm.data.windows import Rows, Window, pack, windows_in
+from openllm.data.windows import Example, Pack, Rows, Window, pack, windows_in
 from openllm.models.interface import LanguageModel
 from openllm.system import cluster
 
@@ -19,6 +19,22 @@ class Passes:
 
     length: int
     sequences: int
+
+    def my_share(self, packs: list[Pack], is_packed: bool) -> list[list[Pack]]:
+        largest = max(sum(example.size for example in examples) for examples in packs)
+        return cluster.my_share(packs, self.sequences if is_packed else max(1, self.sequences * self.length // largest))
+
+    @torch.no_grad()
+    def each(self, model: LanguageModel, examples: list[Example], work: Callable[[list[Pack]], Tensor]) -> np.ndarray:
+        """`work` gives an entry for each example. Every process gets them all, in order."""
+        model.eval()
+        place = {id(example): at for at, example in enumerate(examples)}
+        mine: dict[int, np.ndarray] = {}
+        for packs in self.my_share([[example] for example in examples], is_packed=False):
+            found = model(partial(work, packs or [examples[:1]])).cpu().double().numpy()
+            mine |= {place[id(example)]: entry for [example], entry in zip(packs, found, strict=False)}
+        everyone = {at: entry for part in cluster.from_all(mine) for at, entry in part.items()}
+        return np.array([everyone[place[id(example)]] for example in examples])
 
     @torch.no_grad()
     def measure(self, model: LanguageModel, windows: list[Window], work: Callable[[Rows], Tensor]) -> list[np.ndarray]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openllm.data.stream import Batches, Step
+from openllm.data.stream import Step
 from openllm.data.tokens import Tokens
 from openllm.data.windows import Example, Pack, Window, count_scored, pack, rows_of, windows_in
 from openllm.messages import caveat, wait
@@ -27,7 +27,7 @@ from openllm.models.kernels.loss import TokenLoss
 from openllm.models.kernels.matmul import Linear
 from openllm.models.output import OutputLayer
 from openllm.models.own_text import Writer
-from openllm.objectives.interface import Objective, Term, Update, Work
+from openllm.objectives.interface import Ahead, Objective, Term, Update, Work
 from openllm.settings import Batching
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
 from openllm.system import cluster
@@ -80,8 +80,10 @@ class Anchored(Objective):
         self.pool: list[Window] = []
 
     def updates(self, step: Step, steps_done: int) -> Iterator[Update]:
-        samples = max(1, round(self.per_sequence * len(step.packs)))
-        drawn = [self.drawn(steps_done * samples + at) for at in range(samples)]
+        samples = max(
+            1, round(SHARE * sum(example.size for examples in step.packs for example in examples) / self.mean_size)
+        )
+        drawn = self.drawn(steps_done, samples)
         packs = pack((Example((window,)) for window in drawn), self.passes.length)
         count = count_scored(packs)
 
@@ -96,17 +98,20 @@ class Anchored(Objective):
         for update in self.inner.updates(step, steps_done):
             yield update._replace(terms=[*update.terms, term])
 
-    def drawn(self, number: int) -> Window:
+    def drawn(self, steps_done: int, count: int) -> list[Window]:
         """The pool is gone through again and again, each time in another order."""
-        turn, place = divmod(number, len(self.pool))
-        return self.pool[np.random.default_rng([self.settings.seed, turn]).permutation(len(self.pool))[place]]
+        places = [divmod(steps_done * count + at, len(self.pool)) for at in range(count)]
+        turns = {turn for turn, _ in places}
+        orders = {turn: np.random.default_rng([self.settings.seed, turn]).permutation(len(self.pool)) for turn in turns}
+        return [self.pool[orders[turn][place]] for turn, place in places]
 
     def pool_tokens(self, batching: Batching, steps: int) -> int:
         needed, width = SHARE * batching.tokens * steps, self.model.embedding().weight.shape[1]
         return int(min(max(needed / USES, min(needed, FEWEST_POOLED)), MOST_POOLED, MOST_SHELVED_BYTES / 4 / width))
 
-    def look_ahead(self, batches: Batches, batching: Batching, steps: int, kept: dict[str, bytes]) -> None:
-        self.inner.look_ahead(batches, batching, steps, kept)
+    def look_ahead(self, ahead: Ahead) -> None:
+        self.inner.look_ahead(ahead)
+        batching, steps, kept = ahead.batching, ahead.steps, ahead.kept
         if POOL_FILE not in kept:
             pool = self.sample_pool(batching, self.pool_tokens(batching, steps))
             kept[POOL_FILE] = own_text.as_file({"replayed" if self.is_replay else "pool": pool})
@@ -140,8 +145,7 @@ class Anchored(Objective):
         encoder = self.model.encoder(length=batching.seq_len)
         # A question is the model's own too, and a template's words cost little.
         self.pool = [encoder.windows(Tokens(it.given[:1], it.given[1:] + it.scored))[0] for it in pool]
-        mean_size = statistics.fmean(window.size for window in self.pool)
-        self.per_sequence = SHARE * batching.seq_len / mean_size
+        self.mean_size = statistics.fmean(window.size for window in self.pool)
         if self.is_replay:
             caveat("The anchor takes a cheaper form here, which keeps less: the base's samples are replayed as text.")
             return
@@ -156,7 +160,7 @@ class Anchored(Objective):
 
     def work_ahead(self, batching: Batching, steps: int) -> Work:
         tokens, inner = self.pool_tokens(batching, steps), self.inner.work_ahead(batching, steps)
-        return Work(inner.sampled + tokens, inner.scored + tokens)
+        return Work(inner.sampled + tokens, inner.scored + tokens, inner.steps)
 
     def use_stand_ins(self, batching: Batching) -> None:
         self.inner.use_stand_ins(batching)

@@ -29,6 +29,7 @@ class Term(NamedTuple):
     # The share of the term that some of those packs have. The shares add up, so that no split changes the update.
     share: Callable[[list[Pack]], Tensor]
     weight: float = 1.0
+    is_packed: bool = True  # if not, each pack is one example, and a pass takes as many as fit
 
 
 class Update(NamedTuple):
@@ -37,14 +38,24 @@ class Update(NamedTuple):
 
 
 class Work(NamedTuple):
-    """In tokens."""
+    sampled: float = 0  # tokens
+    scored: float = 0  # tokens
+    steps: float = 0  # work that is as much as this many steps
 
-    sampled: float = 0
-    scored: float = 0
+
+class Ahead(NamedTuple):
+    """What a run will meet."""
+
+    batches: Batches
+    batching: Batching
+    steps: int
+    held_out: TestSet
+    kept: dict[str, bytes]  # files that are put here are stored with the run, and are here again when it resumes
 
 
 class Objective(ABC):
     teaches_text = True  # whether the model is to learn the very words of its data
+    rate_factor = 1.0  # its usual learning rate, over that of pretraining
     keeps_language = True  # whether the result still predicts text, so that it can forget
 
     def __init__(self, model: LanguageModel, settings: ObjectiveSettings, passes: Passes) -> None:
@@ -54,9 +65,10 @@ class Objective(ABC):
     def updates(self, step: Step, steps_done: int) -> Iterator[Update]:
         """What the optimizer does in one step, which is most often a single update."""
 
-    def default_rate(self) -> float | None:
-        """None leaves it to the base."""
-        return None
+    @classmethod
+    def add_heads(cls, model: LanguageModel) -> None:
+        """Small layers of its own, which are trained and saved with the model."""
+        return
 
     def cost(self, scores: Scores) -> float:
         """By which the best step and the learning rate are chosen, beside forgetting. It is in nats, or like them."""
@@ -68,11 +80,8 @@ class Objective(ABC):
     def scores(self, held_out: TestSet) -> Scores:
         return {"eval_loss": loss_on(self.model, held_out, self.passes)}
 
-    def look_ahead(self, batches: Batches, batching: Batching, steps: int, kept: dict[str, bytes]) -> None:
-        """Get from the model, while it is still the base, what that many steps will need.
-
-        Files that are put into `kept` are stored with the run, and are there again when it resumes.
-        """
+    def look_ahead(self, ahead: Ahead) -> None:
+        """Get from the model, while it is still the base, what the run will need."""
         return
 
     def work_ahead(self, batching: Batching, steps: int) -> Work:

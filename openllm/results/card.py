@@ -23,6 +23,7 @@ CURVE_LABELS = {
     "chat_loss": "conversations",
 }
 ALWAYS_SHOWN = (
+    "stage",
     "method",
     "steps",
     "learning_rate",
@@ -60,7 +61,11 @@ def front_matter(result: Result, settings: Settings) -> str:
     fields = {
         **result.licence,
         "library_name": "peft" if result.layout == "adapter" else "transformers",
-        "pipeline_tag": None if result.text_to_text else "text-generation",
+        "pipeline_tag": "text-classification"
+        if result.is_reward_model
+        else None
+        if result.text_to_text
+        else "text-generation",
         "base_model": base and base["repo"],
         "datasets": list(dict.fromkeys(datasets)),
         "tags": ["openllm-space", "continued-pretraining"],
@@ -119,6 +124,19 @@ def introduction(result: Result, settings: Settings) -> Iterator[str]:
     yield f"Licence, from the base: {plain(licence if isinstance(licence, str) else ', '.join(licence))}."
 
 
+def chain_table(result: Result) -> str:
+    rows = [
+        (
+            plain(run.get("stage")),
+            plain(run.get("base")),
+            plain(", ".join(run.get("data", ()))),
+            plain(run.get("steps")),
+        )
+        for run in result.chain
+    ]
+    return table(("Stage", "From", "On", "Steps"), list(rows))
+
+
 def render(result: Result, settings: Settings) -> str:
     verdict, warnings = result.verdict, notes(result, settings)
     changes = {
@@ -132,6 +150,7 @@ def render(result: Result, settings: Settings) -> str:
         front_matter(result, settings),
         f"# {plain(settings.push_to.split('/')[-1] if settings.push_to else result.family + '-extended')}",
         "\n".join(introduction(result, settings)),
+        *(["## The runs behind it", chain_table(result)] if len(result.chain) > 1 else []),
         "## Did it get better?",
         f"**{verdict.headline}**",
         bullets([finding.message for finding in verdict.findings]),

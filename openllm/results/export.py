@@ -8,6 +8,7 @@ import torch
 
 from openllm.hub.model_files import LINEAGE, LINEAGE_FILE, locate
 from openllm.messages import Message, UserError, first_line
+from openllm.models import classifier
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.settings import ModelSettings
@@ -68,7 +69,9 @@ def write_model(folder: Path, model: LanguageModel, steps: int) -> None:
         model.adapter.save(folder)
     else:
         model.save(folder, steps)
-    LINEAGE.write(folder / LINEAGE_FILE, {"family": model.origin.family, "steps": steps})
+    if classifier.HEAD in model.heads:
+        classifier.turn_into_classifier(folder, model)
+    LINEAGE.write(folder / LINEAGE_FILE, {"family": model.origin.family, "steps": steps, "chain": model.origin.chain})
 
 
 def merge(settings: ModelSettings, adapter_names: list[str], output: Path) -> None:

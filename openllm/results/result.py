@@ -48,6 +48,8 @@ class Result(BaseModel):
     warnings: list[StoredMessage]
     measures: dict[str, float] = {}  # for status.json
     recites: bool = False
+    is_reward_model: bool = False
+    chain: list[dict[str, Any]] = []  # the runs behind the model, with this one last
     runs_own_code: bool = False
     # Release 1.0.0 stored none of these.
     last_step: int | None = None
@@ -85,19 +87,31 @@ class Result(BaseModel):
 
     def snippet(self, location: str) -> str:
         """Python that loads the model from a repo or a folder, and continues a prompt."""
-        task = "Seq2SeqLM" if self.text_to_text else "CausalLM"
+        task = "SequenceClassification" if self.is_reward_model else "Seq2SeqLM" if self.text_to_text else "CausalLM"
         library, loader = (
             ("peft", f"AutoPeftModelFor{task}") if self.layout == "adapter" else ("transformers", f"AutoModelFor{task}")
         )
         trust = ", trust_remote_code=True" if self.runs_own_code else ""
+        use = (
+            'output = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=30)\n'
+            "print(tokenizer.decode(output[0], skip_special_tokens=True))\n"
+        )
+        if self.is_reward_model:
+            trust += ", num_labels=1"
+            use = (
+                "# As it was trained: these tokens for plain pairs, or apply_chat_template's for conversations.\n"
+                'prompt, response = tokenizer(["A prompt", " and its response"], add_special_tokens=False).input_ids\n'
+                "bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id\n"
+                "ids = [bos, *prompt, *response, tokenizer.eos_token_id]\n"
+                "model.config.pad_token_id = None  # so that the last token is read\n"
+                "print(model(torch.tensor([ids])).logits.item())\n"
+            )
         return (
-            f"from {library} import {loader}\n"
+            ("import torch\n" if self.is_reward_model else "") + f"from {library} import {loader}\n"
             "from transformers import AutoTokenizer\n\n"
             f"name = {location!r}\n"
             f'model = {loader}.from_pretrained(name, dtype="float32"{trust})\n'
-            f"tokenizer = AutoTokenizer.from_pretrained(name{trust})\n"
-            'output = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=30)\n'
-            "print(tokenizer.decode(output[0], skip_special_tokens=True))\n"
+            f"tokenizer = AutoTokenizer.from_pretrained(name{trust.removesuffix(', num_labels=1')})\n{use}"
         )
 
     def summary(self) -> str:

@@ -36,7 +36,7 @@ class Score(BaseModel):
         return Score(sums=bits, counts=self.bytes)
 
 
-Scores = dict[str, Score]  # by their names in status.json and metrics.jsonl
+Scores = dict[str, Score]  # by their names in status.json and metrics.jsonl, which leave out one that begins with _
 
 
 class Evaluation(BaseModel):

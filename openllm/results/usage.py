@@ -22,6 +22,8 @@ def ways_to_run(result: Result, location: str) -> list[Section]:
     """`location` is a repo's name or a folder's path. The Ollama section goes on from the llama.cpp one."""
     tested = Message("Tested with transformers and peft on small models, not on this one.")
     in_python = Section("transformers", result.snippet(location), "python", tested)
+    if result.is_reward_model:
+        return [in_python]
     if result.gguf == "unsupported" or result.text_to_text:
         return [in_python, by_converter(location), in_ollama(None)]
     folder = "."

@@ -8,8 +8,9 @@ from openllm.messages import UserError
 from openllm.settings import SIZES, Settings
 from openllm.settings.asked import named
 from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS, settings_that_open
+from openllm.system import machine
 
-HOSTED = "OPENLLM_HOSTED"  # set for the workers of such a page
+HOSTED = machine.HOSTED
 BUILT_IN = (*SIZES, "scratch", "demo", "sample", "sample-earlier")
 
 

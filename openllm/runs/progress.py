@@ -3,7 +3,6 @@
 import json
 import logging
 import statistics
-import sys
 import threading
 import time
 from collections import deque
@@ -12,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from huggingface_hub import get_token
-from huggingface_hub.utils import disable_progress_bars
-from tqdm import tqdm
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from openllm.messages import Message, tell, wording
 from openllm.messages.notices import kind_of_notice, notify
+from openllm.messages.terminal import Bar, can_draw
 from openllm.runs import lifecycle
 from openllm.runs.folder import Run
 from openllm.runs.trackers import tracker
@@ -105,10 +104,12 @@ class Progress(logging.Handler):
                 self.run.metrics_path.write_text(earlier_metrics)
                 self.metrics = stack.enter_context(self.run.metrics_path.open("a", buffering=1))
                 self.track = stack.enter_context(tracker(settings.report_to, self.run, self.status["current_step"]))
-            disable_progress_bars()  # an upload's bars would draw over ours
-            hidden = not (self.run and sys.stderr.isatty())
+            if not are_progress_bars_disabled():  # an upload's bars would draw over ours
+                disable_progress_bars()
+                stack.callback(enable_progress_bars)
+            hidden = not (self.run and can_draw())
             layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
-            bar = tqdm(total=settings.steps, initial=self.status["current_step"], disable=hidden, bar_format=layout)
+            bar = Bar(total=settings.steps, initial=self.status["current_step"], disable=hidden, bar_format=layout)
             self.bar = stack.enter_context(bar)
             try:
                 yield

@@ -90,6 +90,12 @@ def contradictions(settings: Settings) -> Iterator[Message]:
         yield Message("--base scratch learns its own tokenizer. Use --vocab-size.")
     if settings.is_new and settings.anchor not in ("auto", 0):
         yield Message("--base scratch knows nothing for --anchor to keep. Leave it out.")
+    if settings.stage == "ppo" and not settings.reward_model:
+        yield Message("--stage ppo needs a --reward-model. Train one with --stage reward, or name one on the Hub.")
+    if settings.stage == "reward" and settings.also_gguf:
+        yield Message("llama.cpp does not run a reward model. Drop --also-gguf.")
+    if settings.stage in ("dpo", "kto", "reward", "ppo") and (settings.replay_fraction or settings.is_new):
+        yield Message("This --stage needs a trained --base, and replays nothing. Use --anchor to forget less.")
     if settings.add_tokens and is_quantized:
         yield Message("--add-tokens cannot resize a quantized base. Drop --quantize.")
     if settings.parallel == "fsdp" and (is_quantized or settings.optimizer != "adamw"):

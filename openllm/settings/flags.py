@@ -25,7 +25,24 @@ READING_SETTINGS = (
     "dedupe",
     "stream_above_mb",
 )
-PAIR_SETTINGS = ("prompt_column", "response_column", "chat_template", "special_tokens", "row_formats", "format_file")
+PAIR_SETTINGS = (
+    "stage",
+    "prompt_column",
+    "response_column",
+    "chat_template",
+    "special_tokens",
+    "row_formats",
+    "format_file",
+)
+RESUME_SETTINGS = (
+    "device",
+    "precision",
+    "parallel",
+    "batch_size",
+    "gradient_checkpointing",
+    "patience",
+    "trust_remote_code",
+)
 
 
 def kind_of(name: str) -> Literal["switch", "list", "mapping", "choice", "number", "text"]:

@@ -17,6 +17,9 @@ scratch = section("New model", base="scratch")
 data_ = section("Data")
 pairs = section("Pairs and templates")
 stage_ = section("Stage")
+preference = section("Stage", stage=("auto", "dpo", "kto"))
+dpo = section("Stage", stage=("auto", "dpo"))
+ppo = section("Stage", stage="ppo")
 held_out = section("Evaluation and forgetting")
 method_ = section("Method")
 freeze = section("Method", method="freeze")
@@ -107,7 +110,9 @@ class DataSettings(SharedSettings):
     dedupe: bool = data_(False, "Remove repeats of a document, and near repeats")
     stream_above_mb: float = data_(64, "A larger Hub dataset is streamed; a smaller one is read whole first", ge=0)
 
-    stage: Literal["auto", "pretrain", "sft"] = stage_("auto", "What is learned; by default, what the data implies")
+    stage: Literal["auto", "pretrain", "sft", "dpo", "kto", "reward", "ppo"] = stage_(
+        "auto", "What is learned; by default, what the data implies"
+    )
     prompt_column: str | None = pairs(None, "The column of prompts, which are read but not scored")
     response_column: str | None = pairs(None, "The column of responses, which are scored")
     chat_template: bool = pairs(False, "Render pairs, or a messages column, with the tokenizer's chat template")
@@ -145,6 +150,16 @@ class ObjectiveSettings(DataSettings):
     anchor: NonNegativeFloat | Literal["auto"] = held_out(
         "auto", "Weight of the pull toward the base's own predictions, which keeps what it knew; 0 is plain training"
     )
+    pref_beta: float = preference(0.1, "How strongly preference training holds to the base, or weighs the odds", gt=0)
+    pref_ftx: float = preference(0.0, "Weight of a supervised loss on the preferred responses", ge=0)
+    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] = dpo("sigmoid", "orpo and simpo need no reference")
+    simpo_gamma: float = dpo(0.5, "The margin that SimPO asks for", ge=0)
+    reward_model: str | None = ppo(None, "A reward run's model, or a sequence classifier on the Hub", opens="model")
+    max_new_tokens: int = ppo(64, "Longest response that PPO samples", ge=1)
+    ppo_kl: float = ppo(0.05, "Penalty for each nat of KL from the base", ge=0)
+    ppo_epochs: int = ppo(2, "Updates on each step's responses", ge=1)
+    ppo_score_norm: bool = ppo(False, "Normalise scores by their running mean and deviation")
+    ppo_whiten_rewards: bool = ppo(False, "Scale each step's rewards to a deviation of 1")
 
 
 class OptimizerSettings(SharedSettings):

@@ -1,7 +1,6 @@
 """Settings as config.json and a settings file hold them."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from openllm.messages import Message, UsageError
@@ -36,7 +35,7 @@ def without_derivations(stored: Mapping[str, Any]) -> tuple[dict[str, Any], dict
         derivations = {name: (it["from"], it["to"]) for name, it in values.pop("derived", {}).items()}
     except (AttributeError, KeyError, TypeError):
         raise UsageError("The entry 'derived' in the settings is damaged. Remove it.") from None
-    edited = {name for name, (_, value) in derivations.items() if values.get(name) != value}
+    edited = {name for name, (_, value) in derivations.items() if str(values.get(name)) != str(value)}
     if edited & set(RUN_LENGTHS):
         edited |= set(RUN_LENGTHS)
     derived = {name: value for name, (_, value) in derivations.items() if name not in edited}
@@ -53,12 +52,3 @@ def settings_of_run(stored: Mapping[str, Any]) -> Settings:
     """The settings of the run that stored them, which keeps what it derived."""
     asked, derived = without_derivations(stored)
     return validated(asked, {}).deriving(**derived)
-
-
-def read_settings_file(path: Path) -> dict[str, Any]:
-    """A settings file's values, less those that a file must not decide."""
-    values = SETTINGS.read(path)
-    if path.with_name("run.json").exists():
-        values.pop("output", None)  # a run's settings, used again, make a new run
-    values.pop("trust_remote_code", None)
-    return values

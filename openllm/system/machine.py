@@ -16,6 +16,7 @@ import psutil
 
 from openllm.messages import Message
 
+HOSTED = "OPENLLM_HOSTED"  # set for the workers of a page that strangers can reach
 CGROUP = Path("/sys/fs/cgroup")
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
 LEAN_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}

@@ -8,8 +8,6 @@ from openllm.messages import UserError
 
 
 class Tokenizer(tokens.Tokenizer, Protocol):
-    size: int
-
     def save(self, folder: Path, context: int) -> None:
         """Write it as others load it. Call this after the model's config.json is written."""
 

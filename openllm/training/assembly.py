@@ -9,6 +9,7 @@ from openllm.models.load import new_model
 from openllm.models.methods.choice import add_embedding_noise, apply_method
 from openllm.models.methods.new_tokens import adopt_tokenizer
 from openllm.models.native.gpt_model import NativeGpt
+from openllm.objectives.interface import objective_of
 from openllm.settings import Batching, ModelSettings, Settings
 from openllm.system import cluster
 from openllm.system.device import choose_dtype
@@ -35,11 +36,12 @@ def learn_tokenizer(base: LanguageModel | None, corpus: Corpus, settings: ModelS
     return {LEARNED_TOKENIZER: vocabulary.extended_tokenizer(base.tokenizer, texts, settings.add_tokens).model}
 
 
-def assemble(base: LanguageModel | None, settings: ModelSettings, kept: Files) -> LanguageModel:
+def assemble(base: LanguageModel | None, settings: Settings, kept: Files) -> LanguageModel:
     model = base or new_model(settings, PieceTokenizer(kept[LEARNED_TOKENIZER]))
     if settings.add_tokens and isinstance(base, NativeGpt):
         adopt_tokenizer(base, PieceTokenizer(kept[LEARNED_TOKENIZER]))
     apply_method(model, settings)
+    objective_of(settings.stage).add_heads(model)
     return model
 
 

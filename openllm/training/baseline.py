@@ -7,6 +7,7 @@ from typing import NamedTuple
 from openllm.data.stream import Position
 from openllm.data.windows import Window, rows_of, windows_in
 from openllm.models.load import load_base
+from openllm.objectives.interface import Ahead
 from openllm.results.probes import Answers, Probes
 from openllm.results.recall import Recall
 from openllm.system import machine
@@ -32,7 +33,9 @@ def meet_base(prepared: Prepared, is_resumed: bool) -> Baseline:
         evaluator.add_own_text(prepared.writer, prepared.kept, may_sample=not is_resumed)
     if settings.add_tokens and not is_resumed:
         evaluator.score_untouched_base(load_base(settings).place(model.device))
-    prepared.learner.objective.look_ahead(prepared.batches, prepared.corpus.batching, settings.steps, prepared.kept)
+    prepared.learner.objective.look_ahead(
+        Ahead(prepared.batches, prepared.corpus.batching, settings.steps, evaluator.held_out, prepared.kept)
+    )
     if not evaluator.objective.keeps_language:
         return Baseline(None, None)
     recall = None

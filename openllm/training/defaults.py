@@ -1,6 +1,7 @@
 """What a run takes where its settings leave the choice to it."""
 
 from openllm.data.corpus import Corpus, no_pairs
+from openllm.data.reading.columns import STAGE_COLUMNS
 from openllm.messages import UserError
 from openllm.models.interface import LanguageModel
 from openllm.models.native.gpt import SHAPES
@@ -13,6 +14,7 @@ from openllm.settings.resolved import DEFAULT_REPLAY, DEFAULT_SEQ_LEN
 from openllm.system import cluster
 
 OPENLLM_RATE = 3e-4
+RATE_TIMES_WIDTH, LORA_FACTOR = 0.1, 5
 
 
 def with_stage(settings: Settings, corpus: Corpus) -> Settings:
@@ -21,7 +23,17 @@ def with_stage(settings: Settings, corpus: Corpus) -> Settings:
     kind = corpus.kind()
     if kind == "pretrain" and (settings.has_pairs or settings.stage == "sft"):
         raise no_pairs()
-    return settings.deriving(stage=kind) if settings.stage == "auto" else settings
+    if kind in ("pretrain", "sft") and settings.stage in STAGE_COLUMNS:
+        raise UserError(
+            "--stage {stage} needs a table with the columns {needed}.",
+            stage=settings.stage,
+            needed=STAGE_COLUMNS[settings.stage],
+        )
+    if kind not in ("pretrain", "sft") and corpus.batching.replay_fraction:
+        raise UserError("Preference training replays nothing. Give that text as --retain-data, and use --anchor.")
+    derived = settings.deriving(stage=kind) if settings.stage == "auto" else settings
+    derived.but()  # refuses a setting that is for another stage
+    return derived
 
 
 def with_anchor_and_rate(settings: Settings, objective: Objective) -> Settings:
@@ -35,7 +47,9 @@ def with_anchor_and_rate(settings: Settings, objective: Objective) -> Settings:
     if settings.anchor and not can_anchor:
         raise UserError("--anchor needs a model that continues text, and this is none. Leave it out.")
     if settings.learning_rate is None:
-        return settings.deriving(learning_rate=objective.default_rate() or (OPENLLM_RATE if is_openllm else "auto"))
+        return settings.deriving(
+            learning_rate=stage_rate(objective, settings) or (OPENLLM_RATE if is_openllm else "auto")
+        )
     return settings
 
 
@@ -51,3 +65,13 @@ def resolve_batching(settings: Settings, record: Record, base: LanguageModel | N
     replay = DEFAULT_REPLAY if settings.replay_fraction is None else settings.replay_fraction
     sequences = record.sequences_per_step or settings.batch_size * settings.accumulation * cluster.size()
     return Batching(seq_len, sequences, replay if settings.replay_data else 0)
+
+
+def stage_rate(objective: Objective, settings: Settings) -> float | None:
+    return None if objective.teaches_text else float(f"{usual_rate(objective, settings):.1g}")
+
+
+def usual_rate(objective: Objective, settings: Settings) -> float:
+    """Wider models take lower rates, and an adapter a higher one."""
+    rate = RATE_TIMES_WIDTH / objective.model.embedding().weight.shape[1] * objective.rate_factor
+    return rate * LORA_FACTOR if settings.method == "lora" else rate

@@ -72,7 +72,9 @@ class Evaluator:
         if not evaluation.is_finite:
             raise DivergedError(step)
         self.scorecard.add(evaluation, self.cost)
-        return {"step": step} | {name: score.mean for name, score in evaluation.scores.items()}
+        return {"step": step} | {
+            name: score.mean for name, score in evaluation.scores.items() if not name.startswith("_")
+        }
 
     def cost(self, evaluation: Evaluation, base: Evaluation | None = None) -> float:
         """Gain and forgetting together. The evaluation may be of the first passages alone."""

@@ -1,5 +1,6 @@
 """After the last step: the model folder, with its verdict and card."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from openllm.results.result import Result, Sample, digests_of_model
 from openllm.results.verdict import Evidence, judge
 from openllm.runs.checkpoint import Checkpoint
 from openllm.runs.folder import Run
+from openllm.settings import Settings
 from openllm.system import cluster, machine
 from openllm.system.storage import atomic_folder
 from openllm.tokenizers.pieces import PieceTokenizer
@@ -56,9 +58,12 @@ def export_best(
         "openllm" if isinstance(model.tokenizer, PieceTokenizer) else "transformers"
     )
     probed, samples = ask_again(baseline, model)
+    model.origin.chain = [*model.origin.chain, link_of(settings, scorecard.best.step)]
     result = Result(
         step=scorecard.best.step,
         is_final=is_final,
+        chain=model.origin.chain,
+        is_reward_model=settings.stage == "reward",
         last_step=saved.step,
         total_steps=settings.steps,
         base_steps=model.origin.steps,
@@ -77,12 +82,18 @@ def export_best(
     )
     with atomic_folder(run.model) as draft:
         export.write_model(draft, model, result.base_steps + result.step)
-        result.gguf = add_gguf(draft, settings)
+        result.gguf = "unsupported" if result.is_reward_model else add_gguf(draft, settings)
         card.write_plot(draft, run.curves(), result.step)
         card.write_card(draft, result, settings)
         result.digests = digests_of_model(draft)
     result.save(run)
     return result
+
+
+def link_of(settings: Settings, step: int) -> dict[str, Any]:
+    """A run, as those after it name it. Local names lose their folders."""
+    base, *data = (Path(name).name if os.path.isabs(name) else name for name in (settings.base, *settings.data))
+    return {"stage": settings.stage, "base": base, "data": data, "steps": step}
 
 
 def ask_again(baseline: Baseline, model: LanguageModel) -> tuple[dict[str, Change], list[Sample]]:

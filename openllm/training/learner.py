@@ -87,9 +87,7 @@ class Learner:
         self.model.train()
         torch.manual_seed(seed_for(self.settings.seed, self.steps_done, cluster.rank()))
         totals = torch.zeros(len(terms), device=self.model.device)
-        passes = [
-            (at, it) for at, term in enumerate(terms) for it in cluster.my_share(term.packs, self.passes.sequences)
-        ]
+        passes = [(at, it) for at, term in enumerate(terms) for it in self.passes.my_share(term.packs, term.is_packed)]
         for number, (at, packs) in enumerate(passes, 1):
             term, waits = terms[at], number < len(passes) and hasattr(self.run, "no_sync")
             # Gradients are averaged over the processes, and we want their sum. One with no work must still take part.

@@ -34,15 +34,20 @@ class Stop:
     def listening(self, run: Run | None) -> Iterator["Stop"]:
         done = threading.Event()
 
+        # Only the main thread may handle signals. In another, a stop waits for the end of preparing too.
+        has_signals = threading.current_thread() is threading.main_thread()
+
         def watch(run: Run) -> None:
             while not done.wait(POLL_SECONDS):
                 if run.stop_path.exists():
                     run.stop_path.unlink()
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                    if has_signals:
+                        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                    else:
+                        self.requested = self.on_purpose = True
 
-        earlier = {
-            number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-        }
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if has_signals else ()
+        earlier = {number: signal.signal(number, self._on_signal) for number in numbers}
         watcher = threading.Thread(target=watch, args=(run,), daemon=True) if run else None
         if watcher:
             watcher.start()

@@ -57,7 +57,7 @@ class Estimate:
         scored = evaluations * (self.evaluator.token_count + own_tokens) + 2 * recall_tokens(steps, self.batching)
         tried = trials.USUAL_SHARE if self.settings.learning_rate == "auto" else 0
         return (
-            steps * (1 + tried) * self.timing.step
+            (steps * (1 + tried) + ahead.steps) * self.timing.step
             + (scored + ahead.scored) * self.timing.scored_token
             + (own_tokens + ahead.sampled) * self.timing.sampled_token
         )

@@ -8,13 +8,13 @@ from openllm.data.stream import Batches
 from openllm.messages import tell
 from openllm.settings import Batching, Schedule, Settings
 from openllm.system.shelf import ShelvedWeights
+from openllm.training.defaults import usual_rate
 from openllm.training.evaluator import Evaluator
 from openllm.training.learner import Learner
 
 MOST_SHARE, USUAL_SHARE, MOST_TRIALS = 0.2, 0.15, 4
 JUDGED_SHARE = 0.25  # tokens of each held-out set, for each that a trial trains on
 FEWEST_STEPS, ENOUGH_STEPS, MOST_STEPS = 3, 12, 60
-FIRST_RATE_TIMES_WIDTH, LORA_FACTOR = 0.1, 5  # wider models take lower rates, and an adapter a higher one
 RUNG = 3  # how many times apart the tried rates are
 UNTRIED_FACTOR = 0.1  # of the first guess, for a run too short for trials
 
@@ -40,9 +40,7 @@ def choose_rate(
     batching: Batching,
     start: ShelvedWeights,
 ) -> float:
-    guess = evaluator.objective.default_rate() or FIRST_RATE_TIMES_WIDTH / learner.model.embedding().weight.shape[1]
-    if settings.method == "lora" and not evaluator.objective.default_rate():
-        guess *= LORA_FACTOR
+    guess = usual_rate(evaluator.objective, settings)
     if (trial := trial_for(settings.steps, batching, 1 + len(evaluator.earlier))) is None:
         tell("The run is too short for trials, so it takes a cautious rate of {rate:.1g}.", rate=UNTRIED_FACTOR * guess)
         return float(f"{UNTRIED_FACTOR * guess:.1g}")

@@ -11,8 +11,9 @@ from huggingface_hub import get_token
 from openllm.data.advice import CHARACTERS_PER_TOKEN, suggest
 from openllm.messages import UserError
 from openllm.settings import DEMO, PRESETS, Settings, make_settings
+from openllm.settings.files import read_settings_file
 from openllm.settings.flags import as_flags
-from openllm.settings.stored import as_stored, read_settings_file
+from openllm.settings.stored import as_stored
 from openllm.system import machine
 from openllm.system.storage import json_bytes
 from openllm.web import caretaker, markup

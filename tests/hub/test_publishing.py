@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from openllm.cli import Console
 from openllm.hub import client
+from openllm.messages.terminal import Console
 from tests.support import fixtures
 from tests.support.commands import last_weights, losses, read, status, wait_for, wait_for_step
 

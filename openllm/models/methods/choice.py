@@ -33,7 +33,8 @@ def apply_method(model: LanguageModel, settings: ModelSettings) -> None:
 
 
 def trained_weights(model: LanguageModel) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.network.named_parameters() if parameter.requires_grad}
+    named = (*model.network.named_parameters(), *model.heads.named_parameters(prefix="heads"))
+    return {name: parameter for name, parameter in named if parameter.requires_grad}
 
 
 def last_layers(model: LanguageModel, count: int) -> list[nn.Module]:

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from openllm.data.windows import Rows, windows_in
-from openllm.models.interface import Decoder, LanguageModel
+from openllm.data.windows import IGNORED, Rows, Window, windows_in
+from openllm.models.interface import Decoder, LanguageModel, only_scored
 from openllm.models.kernels import attention
 from openllm.models.kernels.attention import Attend
+from openllm.models.kernels.blocked import Span
 from openllm.system.device import to_device
+
+FEWEST_SHARED = 8  # tokens
 
 
 class NativeModel(LanguageModel):
@@ -33,9 +36,24 @@ class NativeModel(LanguageModel):
         attend = attention.by_kernel(kernel, lengths, self.device, dropout)
         return self.run_body([window.inputs for window in windows_in(rows)], [attend] * len(self.layers()))
 
-    def run_body(self, documents: Sequence[Any], attends: Sequence[Attend]) -> Tensor:
+    def states(self, rows: Rows) -> Tensor:
+        """Windows that begin alike, as the two responses to a prompt do, have that beginning computed once."""
+        is_document_wise = attention.kernel_for(self.device, self.head_size, 0, self.is_compiled) == "document-wise"
+        if not is_document_wise or (self.training and self.attention_dropout):
+            return super().states(rows)
+        windows = windows_in(rows)
+        spans = spans_sharing_prompts(windows)
+        skipped = [span.prefix.stop - span.prefix.start for span in spans]
+        rests = [Window(it.inputs[count:], it.targets[count:]) for it, count in zip(windows, skipped, strict=True)]
+        attends = [attention.document_wise(spans)] * len(self.layers())
+        return only_scored(self.run_body([window.inputs for window in rests], attends, skipped), rests)
+
+    def run_body(self, documents: Sequence[Any], attends: Sequence[Attend], starts: Sequence[int] = ()) -> Tensor:
         ids = to_device(np.concatenate(documents), self.device)
-        positions = to_device(np.concatenate([np.arange(len(document)) for document in documents]), self.device)
+        places = (
+            start + np.arange(len(it)) for it, start in zip(documents, starts or [0] * len(documents), strict=True)
+        )
+        positions = to_device(np.concatenate(list(places)), self.device)
         return self.body()(ids, positions, attends)
 
     def decoder(self, prompts: list[list[int]], room: int) -> Decoder:
@@ -47,6 +65,21 @@ class NativeModel(LanguageModel):
     def compile_layers(self) -> None:
         self.is_compiled = True
         super().compile_layers()
+
+
+def spans_sharing_prompts(windows: list[Window]) -> list[Span]:
+    """Only tokens that are not scored are shared, and only with the last window that is computed whole."""
+    spans: list[Span] = []
+    whole, whole_start, end = None, 0, 0
+    for window in windows:
+        shared = 0
+        if whole is not None and (most := min(len(whole.inputs), int(np.argmax(window.targets != IGNORED)))):
+            shared = int(np.argmin(np.append(whole.inputs[:most] == window.inputs[:most], False)))
+        if shared < FEWEST_SHARED:
+            whole, whole_start, shared = window, end, 0
+        prefix = slice(whole_start, whole_start + shared) if shared else slice(0, 0)
+        spans.append(Span(end, end := end + len(window.inputs) - shared, prefix))
+    return spans
 
 
 class CachedDecoder:

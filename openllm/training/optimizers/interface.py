@@ -12,6 +12,7 @@ from openllm.settings import OptimizerSettings
 from openllm.system import cluster
 
 Weights = dict[str, nn.Parameter]
+HEAD_RATE_SCALE = 10.0  # a new head starts from nothing, at a rate that was chosen to spare a trained body
 PLAIN_NUMBER = "number:"  # marks state that is not a tensor
 
 
@@ -36,7 +37,13 @@ class Optimizer(ABC):
         grouped: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, weight in self.weights.items():
             decay = self.settings.weight_decay if weight.dim() >= 2 else 0.0
-            scale = self.settings.loraplus_ratio if "lora_B" in name else 1.0
+            scale = (
+                self.settings.loraplus_ratio
+                if "lora_B" in name
+                else HEAD_RATE_SCALE
+                if name.startswith("heads.")
+                else 1.0
+            )
             grouped.setdefault((decay, scale), []).append(weight)
         return [{"params": it, "weight_decay": decay, "rate_scale": scale} for (decay, scale), it in grouped.items()]
 

@@ -1,0 +1,34 @@
+"""Notices and progress bars on stderr, in a terminal or a notebook."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from tqdm import tqdm
+
+from openllm.messages.notices import heard_by, kind_of_notice, log
+
+
+class Bar(tqdm):
+    monitor_interval = 0  # tqdm would leave a thread running
+
+
+def can_draw() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+class Console(logging.Handler):
+    """Writes above the progress bar, and leaves out what the bar already shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() and kind_of_notice(record) != "in bar":
+            tqdm.write(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), sys.stderr)
+
+
+@contextmanager
+def on_terminal() -> Iterator[None]:
+    is_silent = os.environ.get("RANK", "0") != "0" or any(isinstance(handler, Console) for handler in log.handlers)
+    with nullcontext() if is_silent else heard_by(Console(logging.INFO)):
+        yield

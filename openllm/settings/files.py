@@ -1,0 +1,98 @@
+"""A settings file, in JSON or YAML."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from openllm.messages import UsageError, first_line
+from openllm.settings.asked import Settings
+from openllm.settings.declaration import flag
+from openllm.settings.stored import SETTINGS, make_settings
+from openllm.system.storage import read_json
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """Its values, less those that a file must not decide."""
+    values = SETTINGS.upgraded(read_yaml(path)[0] if is_yaml(path) else read_json(path), path)
+    if path.with_name("run.json").exists():
+        values.pop("output", None)  # a run's settings, used again, make a new run
+    values.pop("trust_remote_code", None)
+    return values
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """With each key's line. Values stay text, as a flag's do: YAML would take `on` for true and 007 for 7."""
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
+        raise UsageError(
+            "{path}, line {line}: this is not valid YAML ({problem}). Correct it.",
+            path=path,
+            line=mark.line + 1 if mark else 1,
+            problem=problem,
+        ) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError("{path} must hold settings, one `name: value` on a line. Correct it.", path=path)
+    values, lines = {}, {}
+    for key, value in root.value:
+        name, line = str(key.value).replace("-", "_"), key.start_mark.line + 1
+        if name in values:
+            raise UsageError("{path}, line {line}: {name} is set twice. Remove one.", path=path, line=line, name=name)
+        values[name], lines[name] = plain(value, depth=0), line
+    if str(values.get("format_version")).isdigit():
+        values["format_version"] = int(values["format_version"])
+    return values, lines
+
+
+def plain(node: Any, depth: int) -> Any:
+    if depth > 3:  # as an alias that holds itself would be
+        raise UsageError(
+            "The settings are nested too deeply at line {line}. Correct them.", line=node.start_mark.line + 1
+        )
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): plain(value, depth + 1) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [plain(item, depth + 1) for item in node.value]
+    return None if node.tag.endswith(":null") else node.value
+
+
+@contextmanager
+def naming_the_line(path: Path | None, given: Collection[str] = ()) -> Iterator[None]:
+    """For an error about a setting that a YAML file gave."""
+    try:
+        yield
+    except UsageError as error:
+        lines = read_yaml(path)[1] if path and is_yaml(path) else {}
+        at_fault = [
+            name for name in lines if name not in given and re.search(rf"({flag(name)}|'{name}')(?![\w-])", str(error))
+        ]
+        if not at_fault:
+            raise
+        raise UsageError("{path}, line {line}: {error}", path=path, line=lines[at_fault[0]], error=error) from None
+
+
+def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    def as_text(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(as_text, value))
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return {name: as_text(value) for name, value in values.items()}
+
+
+def settings_from(file: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Settings:
+    """What is given wins over the file."""
+    path = Path(file) if file else None
+    stored = read_settings_file(path) if path else {}
+    with naming_the_line(path, given):
+        return make_settings(stored, without_paths(given))

@@ -1,0 +1,44 @@
+"""A trained model, loaded to be scored or spoken with."""
+
+from collections.abc import Iterator
+
+from openllm.data.tokens import Turn
+from openllm.messages import UserError
+from openllm.models.generate import Sampling, continuation
+from openllm.models.interface import LanguageModel
+from openllm.models.load import check_chat_template, load_base
+from openllm.models.methods.choice import apply_method, trained_weights
+from openllm.runs import checkpoint
+from openllm.runs.folder import Run
+from openllm.settings import Settings
+from openllm.system.device import choose_device
+from openllm.training.assembly import assemble
+from openllm.training.demo import make_base_if_named
+from openllm.training.tensors import load_weights
+
+
+def load_for_use(settings: Settings) -> LanguageModel:
+    device = choose_device(settings.device)
+    make_base_if_named(settings)
+    model = load_base(settings, device)
+    check_chat_template(model.tokenizer, settings)
+    if settings.adapter:
+        apply_method(model, settings)
+    return model.place(device)
+
+
+def load_latest(run: Run, device_name: str) -> LanguageModel:
+    """As the run's latest checkpoint has it. The run may be in progress, so nothing in its folder is touched."""
+    settings, device = run.settings().but(trust_remote_code=False, precision="fp32"), choose_device(device_name)
+    base = None if settings.is_new else load_base(settings, device)
+    if not (saved := checkpoint.folders(run)):
+        raise UserError("This run has no checkpoint yet. Try again once it has saved one.")
+    model = assemble(base, settings, checkpoint.kept_files(saved[-1]))
+    load_weights(trained_weights(model), saved[-1] / checkpoint.WEIGHTS)
+    return model.place(device)
+
+
+def response(
+    model: LanguageModel, settings: Settings, prompt: str | list[Turn], sampling: Sampling, image: str | None = None
+) -> Iterator[str]:
+    return continuation(model, model.encoder(settings).prompt_ids(prompt), sampling)
