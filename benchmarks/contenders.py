@@ -1,7 +1,9 @@
 """One trainer in a process of its own, taking a step whenever `throughput` gives it a turn."""
 
+import itertools
 import json
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +18,7 @@ from openllm.data.windows import Example, Window
 from openllm.models.generate import Sampling, ready_to_sample, sample
 from openllm.models.kernels.matmul import matmul
 from openllm.models.load import load_base
+from openllm.objectives.interface import Ahead
 from openllm.objectives.next_token import NextToken
 from openllm.runs.folder import Record
 from openllm.settings import Settings
@@ -24,8 +27,9 @@ from openllm.training.assembly import assemble, set_up_for_training
 from openllm.training.learner import Learner
 from openllm.training.prepare import prepare
 from openllm.training.resources import fitting_passes
+from tests.support import fixtures
 
-LENGTH, VOCABULARY, LORA_RANK = 512, 32_000, 16
+LENGTH, LONG, VOCABULARY, LORA_RANK = 512, 4096, 32_000, 16
 SAMPLED_ROWS, SAMPLED_TOKENS = 32, 48
 LLAMA_IN_LITGPT = {
     "n_layer": "num_hidden_layers",
@@ -105,22 +109,32 @@ def transformers_loop(turns: Turns) -> None:
     turns.plain_loop(transformers_model(turns), lambda model, ids: model(ids[:, :-1], labels=ids[:, :-1]).loss)
 
 
-def transformers_trainer(turns: Turns) -> None:
+def taking_turns(turns: Turns, work: int) -> Any:
     import transformers
-
-    from benchmarks import recipes
 
     class TakeTurns(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             turns.wait()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            turns.report(turns.batch * LENGTH)
+            turns.report(work)
+
+    return TakeTurns()
+
+
+def transformers_trainer(turns: Turns) -> None:
+    from benchmarks import recipes
 
     options = {"per_device_train_batch_size": turns.batch, "gradient_accumulation_steps": 1}
     options |= {"bf16": turns.dtype == torch.bfloat16, "fp16": turns.dtype == torch.float16}
     documents = turns.ids[:, :LENGTH].tolist()
-    recipes.trainer(transformers_model(turns), documents, TakeTurns(), torch_compile=turns.compiled, **options).train()
+    recipes.trainer(
+        transformers_model(turns),
+        documents,
+        taking_turns(turns, turns.batch * LENGTH),
+        torch_compile=turns.compiled,
+        **options,
+    ).train()
 
 
 def litgpt(turns: Turns) -> None:
@@ -156,6 +170,63 @@ def baseline_on_text(turns: Turns) -> None:
 
     documents = recipes.encode(turns.base, corpora.paragraphs(Path(turns.text).read_text()))
     turns.take(recipes.Baseline(turns.base, documents, 1000, str(turns.device)).step)
+
+
+def ours_at_length(turns: Turns, is_shifted: bool) -> None:
+    settings = Settings(base=turns.base, method=turns.method, shift_attention=is_shifted)
+    model, ids = (
+        assemble(load_base(settings, turns.device), settings, {}).to(turns.device),
+        np.resize(turns.ids, LONG + 1),
+    )
+    set_up_for_training(model, settings, turns.device, LONG)
+    learner = Learner(NextToken(model, settings, fitting_passes(model, settings, LONG)), settings)
+    turns.take(lambda: learner.step(Step([[Example((Window(ids[:-1], ids[1:]),))]], LONG, 0), 3e-4)["tokens"])
+
+
+def preference_rows(count: int) -> list[dict[str, str]]:
+    """A prompt of 100 words and responses of 50, from Python's manual."""
+    words = iter(" ".join(corpora.python_manual()).split())
+    sizes = {"prompt": 100, "chosen": 50, "rejected": 50}
+    return [{name: " " + " ".join(itertools.islice(words, size)) for name, size in sizes.items()} for _ in range(count)]
+
+
+def ours_dpo(turns: Turns) -> None:
+    """The reference's scores are computed once for each pair, which each turn here pays for."""
+    with tempfile.TemporaryDirectory() as folder:
+        data = fixtures.write_rows(Path(folder, "pairs.jsonl"), preference_rows(100))
+        settings = {"base": turns.base, "data": [str(data)], "method": turns.method, "batch_size": turns.batch}
+        prepared = prepare(Settings(**settings, accumulation=1, steps=1), Record())
+    objective, learner = prepared.learner.objective, prepared.learner
+
+    def step() -> float:
+        objective.look_ahead(
+            Ahead(prepared.batches, prepared.corpus.batching, 1, prepared.evaluator.held_out.first(1), {})
+        )
+        learner.step(batch := prepared.batches.next_step(), 1e-6)
+        return sum(map(len, batch.packs))
+
+    turns.take(step)
+
+
+def trl_dpo(turns: Turns) -> None:
+    import datasets
+    import transformers
+    import trl
+
+    options = {"per_device_train_batch_size": turns.batch, "max_steps": 1000, "optim": "adamw_torch_fused"}
+    options |= {
+        "bf16": turns.dtype == torch.bfloat16,
+        "gradient_checkpointing": False,
+        "use_cpu": turns.device.type == "cpu",
+    }
+    options |= {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "disable_tqdm": True}
+    trl.DPOTrainer(
+        transformers_model(turns),
+        args=trl.DPOConfig(tempfile.mkdtemp(), **options),
+        train_dataset=datasets.Dataset.from_list(preference_rows(100)),
+        processing_class=transformers.AutoTokenizer.from_pretrained(turns.base),
+        callbacks=[taking_turns(turns, turns.batch)],
+    ).train()
 
 
 def ours_sampling(turns: Turns) -> None:
@@ -195,6 +266,10 @@ CONTENDERS: dict[str, Callable[[Turns], None]] = {
     "baseline on text": baseline_on_text,
     "ours sampling": ours_sampling,
     "transformers sampling": transformers_sampling,
+    "ours DPO": ours_dpo,
+    "TRL DPO": trl_dpo,
+    "shifted attention": lambda turns: ours_at_length(turns, True),
+    "full attention": lambda turns: ours_at_length(turns, False),
     "torch.matmul": lambda turns: matmul_rate(turns, torch.matmul),
     "our matmul": lambda turns: matmul_rate(turns, matmul),
 }

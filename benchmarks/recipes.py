@@ -30,7 +30,7 @@ def load(folder: str, dropout: float = 0.0, attention: str = "sdpa") -> Any:
 @torch.no_grad()
 def loss_on(model: Any, documents: list[Document]) -> float:
     """Nats per predicted token, with each document scored alone."""
-    was_training, context = model.training, model.config.n_positions
+    was_training, context = model.training, model.config.max_position_embeddings
     model.eval()
     total = 0.0
     for document in documents:
@@ -54,7 +54,7 @@ class Baseline:
     def __init__(self, folder: str, documents: list[Document], steps: int, device: str = "cpu") -> None:
         torch.manual_seed(0)
         self.model = load(folder, dropout=0.1, attention="eager").to(device).train()
-        self.length = min(512, self.model.config.n_positions)
+        self.length = min(512, self.model.config.max_position_embeddings)
         self.documents = shuffled_forever(documents)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.01)
         self.schedule = transformers.get_cosine_schedule_with_warmup(self.optimizer, min(50, steps // 10), steps)
@@ -116,6 +116,6 @@ def trainer(model: Any, documents: list[Document], callback: Any, **overrides: A
     return transformers.Trainer(
         model,
         transformers.TrainingArguments(**arguments | overrides),
-        train_dataset=Packed(documents, min(512, model.config.n_positions)),
+        train_dataset=Packed(documents, min(512, model.config.max_position_embeddings)),
         callbacks=[callback],
     )

@@ -24,7 +24,12 @@ from openllm.tokenizers.pieces import PieceTokenizer
 from openllm.tokenizers.vocabulary import learn_pieces
 
 PEERS = ("transformers loop", "transformers Trainer", "LitGPT")
-OTHER_PAIRS = (("ours on text", "baseline on text"), ("ours sampling", "transformers sampling"))
+OTHER_PAIRS = (
+    ("ours on text", "baseline on text"),
+    ("ours sampling", "transformers sampling"),
+    ("ours DPO", "TRL DPO"),
+    ("shifted attention", "full attention"),
+)
 RATES = ("torch.matmul", "our matmul")
 # With its dependencies, LitGPT would downgrade huggingface_hub.
 LITGPT = ["litgpt==0.5.13", "lightning", "lightning-utilities", "torchmetrics", "jsonargparse==4.41.0"]
@@ -77,7 +82,8 @@ def report(turns: dict[str, list[dict[str, float]]], operations: float) -> None:
         if name in RATES:
             print(f"{name:24} {spread([speed / 1e9 for speed in speeds[name]], ',.0f')} GFLOP/s")
         else:
-            print(f"{name:24} {spread(speeds[name], ',.0f')} tokens/s, {results[-1]['memory'] / 1e9:.2f} GB")
+            style, unit = (".2f", "pairs") if "DPO" in name else (",.0f", "tokens")
+            print(f"{name:24} {spread(speeds[name], style)} {unit}/s, {results[-1]['memory'] / 1e9:.2f} GB")
     # Round by round, since a shared machine's speed drifts between rounds more than within one.
     for ours, other in [*(("ours", name) for name in (*PEERS, *RATES)), *OTHER_PAIRS]:
         if ours in speeds and other in speeds:
@@ -95,7 +101,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=Settings().batch_size)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=torch.cuda.is_available())
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=["ours", *PEERS, *RATES])
     options = parser.parse_args()
     if "LitGPT" in options.only and not PEERS_FOLDER.exists():
         subprocess.run(

@@ -82,6 +82,9 @@ class Corpus:
         )
         return kind_of_passages(itertools.chain(*looks))
 
+    def has_images(self) -> bool:
+        return any(passage.images for it in self.sources["data"] if it.characters for passage in it.in_order())
+
     def batches(self, encoder: Encoder, keys: frozenset[int]) -> Batches:
         """`keys` are those of the text that is held out."""
         replay = self.batching.replay_fraction

@@ -66,7 +66,7 @@ class Encoder:
             tokens, left_out = conversation_tokens(passage, tokenizer)
             for part in left_out:
                 self.say_once(Message("The chat template leaves out {part}, so the model never sees that.", part=part))
-            return tokens
+            return tokens._replace(images=passage.images)
         if isinstance(prompt, list):
             return last_reply_tokens(tokenizer, prompt, passage.text)
         if prompt is not None and self.chat:
@@ -85,19 +85,20 @@ class Encoder:
     def windows(self, tokens: Tokens, seed: int = 0) -> list[Window]:
         """Every scored token is a target exactly once. Only a prompt is ever shortened."""
         given, source = tokens.given, None
+        length = len(given) + len(tokens.scored) if tokens.images else self.length  # which stay with all their text
         if self.decoder_start is not None and tokens.is_running_text:
             return self._corrupted(tokens.scored, seed)
         if self.decoder_start is not None:
             source = np.array(self.shortened(given, self.length, keep_end=1), dtype=np.int64)
             given = [self.decoder_start]
         else:
-            room = max(self.length + 1 - len(tokens.scored), self.length // 2)
+            room = max(length + 1 - len(tokens.scored), length // 2)
             given = self.shortened(given, room, keep_end=room - 1)
         ids = np.array(given + tokens.scored, dtype=np.int64)
         inputs, targets = ids[:-1], ids[1:].copy()
         targets[: len(given) - 1] = IGNORED
         targets[[len(given) - 1 + place for place in tokens.unscored]] = IGNORED
-        if tokens.unscored and len(inputs) > self.length:
+        if tokens.unscored and len(inputs) > length:
             self.say_once(
                 Message(
                     "Some conversations do not fit {length} tokens, so their later turns are trained on without the "
@@ -105,8 +106,8 @@ class Encoder:
                     length=self.length,
                 )
             )
-        starts = range(0, len(inputs), self.length)
-        windows = (Window(inputs[at : at + self.length], targets[at : at + self.length], source) for at in starts)
+        pieces = (slice(at, at + length) for at in range(0, len(inputs), length))
+        windows = (Window(inputs[piece], targets[piece], source, tokens.images) for piece in pieces)
         return [window for window in windows if window.scored]
 
     def _corrupted(self, ids: list[int], seed: int) -> list[Window]:

@@ -21,7 +21,9 @@ FEWEST_UNITS = 5  # below this, the verdict can give no interval
 
 def key_of(passage: Passage) -> int:
     prompt, texts = passage.prompt, [passage.text]
-    if isinstance(prompt, list):  # all turns of one conversation go together, by its opening
+    if passage.images:  # all that is said of one image goes together
+        texts = [passage.images[0]]
+    elif isinstance(prompt, list):  # all turns of one conversation go together, by its opening
         roles = [*(turn["role"] for turn in prompt), "assistant"]
         texts = [*(turn["content"] for turn in prompt), passage.text][: roles.index("assistant") + 1]
     elif prompt:

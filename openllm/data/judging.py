@@ -68,8 +68,10 @@ def candidates(corpus: Corpus, given: str, cut_from: str, encoder: Encoder, eval
 
 
 def in_training_text(passages: list[Passage], corpus: Corpus, keys: frozenset[int]) -> set[int]:
-    """The ids of the passages that largely do. A preference is in its label, so its text may recur."""
-    judged = [it for it in passages if not (it.details or {}).keys() & {"rejected", "label", "is_prompt_alone"}]
+    """The ids of the passages that largely do. Text may rightly recur with another label or image."""
+    judged = [
+        it for it in passages if not (it.details or {}).keys() & {"rejected", "label", "is_prompt_alone", "images"}
+    ]
 
     def training_texts() -> Iterator[str]:
         for source in corpus.trained_on if corpus.batching.replay_fraction else corpus.sources["data"]:
@@ -110,7 +112,7 @@ def without(found: list[Candidates], leaked: set[int]) -> TestSet:
         [passage for test_set in sets for passage in test_set.passages],
         [tokens for test_set in sets for tokens in test_set.tokens],
         first.encoder,
-        contiguous=first.contiguous and not lost,
+        contiguous=first.contiguous and (is_all_lost or not lost),
         complete=all(it.complete for it in sets) and all(it.test_set.complete for it in found),
         is_in_training_text=is_all_lost,
     )

@@ -26,6 +26,11 @@ class Passage(NamedTuple):
         return self.before is None and self.ends
 
     @property
+    def images(self) -> tuple[str, ...]:
+        """Their digests."""
+        return tuple((self.details or {}).get("images", ()))
+
+    @property
     def identity(self) -> tuple[Any, ...]:
         """What its fingerprint covers. Stored runs depend on it: a new field joins only where it is not None."""
         first_release = self.text, self.before, self.ends, self.prompt

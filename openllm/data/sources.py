@@ -93,7 +93,8 @@ class Gathering:
             used = source.used.setdefault(name, {})
             for file in self.finder.files_in(found):
                 if self.add_file(file) and file.place:
-                    used.setdefault(file.place, []).extend([file.member] if file.member else [])
+                    for place, member in [(file.place, file.member), *file.companions]:
+                        used.setdefault(place, []).extend([member] if member else [])
         elif isinstance(found, DataFile):
             self.add_file(found)
         else:
@@ -107,6 +108,12 @@ class Gathering:
                 for file in self.finder.files_of(download):
                     self.add_file(file)
             return
+        if self.reading.settings.image_column and self.sieve.room == float("inf") and not self.reading.earlier:
+            raise UserError(
+                "{name} is large enough to be streamed, and images are checked before step 1. Give --max-documents, "
+                "or raise --stream-above-mb.",
+                name=dataset.snapshot.repo_id,
+            )
         name, shards = dataset.snapshot.repo_id, dataset.shards(self.reading, self.skipped)
         if self.sieve.room < float("inf"):
             self.add_passages(dataset.name, Source(shards=shards).in_order())
@@ -174,6 +181,8 @@ def files_to_keep(sources: Iterable[Source], name: str, scratch: Path) -> dict[s
     for source in sources:
         for place, members in source.used.get(name, {}).items():
             used.setdefault(place, set()).update(members)
+    if os.path.isfile(name) and len(used) > 1:
+        raise UserError("To back up the images of {name}, give its folder as --data.", name=os.path.basename(name))
     files = {}
     for place, wanted in used.items():
         file, path = DataFile.at(place, os.path.basename(place)), Path(place)

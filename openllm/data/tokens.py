@@ -34,6 +34,7 @@ class Tokens(NamedTuple):
     scored: list[int]
     unscored: tuple[int, ...] = ()  # the places in `scored` of the turns between a conversation's replies
     is_running_text: bool = False
+    images: tuple[str, ...] = ()  # each is one token here
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -9,6 +9,7 @@ import numpy as np
 from openllm.data.passages import Passage
 
 IGNORED = -1
+IMAGE_SIZE = 512  # tokens that an image counts for in packing; their true number depends on the base and the image
 
 
 class Window(NamedTuple):
@@ -17,10 +18,11 @@ class Window(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray  # IGNORED where a position is not scored
     source: np.ndarray | None = None  # what the encoder of a text-to-text model reads
+    images: tuple[str, ...] = ()  # each is one token here, until the model reads it
 
     @property
     def size(self) -> int:
-        return max(len(self.inputs), 0 if self.source is None else len(self.source))
+        return max(len(self.inputs), 0 if self.source is None else len(self.source)) + IMAGE_SIZE * len(self.images)
 
     @property
     def scored(self) -> int:

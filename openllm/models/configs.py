@@ -10,7 +10,11 @@ import torch
 from openllm.messages import UserError, first_line
 from openllm.models import companions
 from openllm.settings import ModelSettings
+from openllm.system import cluster
 from openllm.system.device import choose_dtype
+
+CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+UNSTATED_CONTEXT = 2048
 
 
 class BaseConfig:
@@ -22,8 +26,30 @@ class BaseConfig:
         self.of_base = self.current.to_dict()
         set_dropout(self.current.get_text_config(), settings.dropout)
         set_dropout(self.current, settings.dropout)
+        self.old_context = None if settings.rope_scaling == "none" else self.context
         if settings.rope_scaling != "none":
-            scale_rope(self.current, settings, settings.base)
+            scale_rope(self.text, settings, settings.base)
+
+    @property
+    def text(self) -> Any:
+        return self.current.get_text_config()
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        return getattr(self.text, "rope_parameters", None) or {}
+
+    @property
+    def context(self) -> int:
+        stated = (getattr(self.text, name) for name in CONTEXT_NAMES if getattr(self.text, name, 0) > 0)
+        # Dynamic scaling begins at the stated length, which therefore stays the old one.
+        factor = self.rope["factor"] if self.rope.get("rope_type") == "dynamic" else 1
+        return int(next(stated, UNSTATED_CONTEXT) * factor)
+
+    def repeat_layers(self, order: list[int]) -> None:
+        for name, value in self.text.to_dict().items():
+            if "layer" in name and isinstance(value, list) and len(value) == self.text.num_hidden_layers:
+                setattr(self.text, name, [value[at] for at in order])
+        self.text.num_hidden_layers = len(order)
 
     def changes(self, dtype: torch.dtype) -> dict[str, Any]:
         changes = companions.differences(self.of_base, self.current.to_dict())
@@ -74,11 +100,19 @@ def scale_rope(config: Any, settings: ModelSettings, name: str) -> None:
     rope |= {"rope_type": settings.rope_scaling, "factor": settings.rope_factor}
     if settings.rope_scaling == "yarn":
         rope["original_max_position_embeddings"] = config.max_position_embeddings
-    config.max_position_embeddings = int(config.max_position_embeddings * settings.rope_factor)
+    if settings.rope_scaling != "dynamic":
+        config.max_position_embeddings = int(config.max_position_embeddings * settings.rope_factor)
 
 
 def weight_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     """A checkpoint's own dtype is never taken: bf16 without the hardware for it is seventy times slower."""
     is_frozen_on_gpu = device.type == "cuda" and settings.method == "lora" and not settings.lora_embeddings
     has_bf16 = choose_dtype(settings.precision, device) == torch.bfloat16
-    return torch.bfloat16 if is_frozen_on_gpu and has_bf16 else torch.float32
+    return torch.bfloat16 if (is_frozen_on_gpu and has_bf16) or settings.precision == "pure-bf16" else torch.float32
+
+
+def loading_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype | None:
+    """None leaves the weights as they are, mapped from their files, until each process takes its shards of them."""
+    computes_on_weights = settings.adapter or settings.add_tokens or settings.add_layers or settings.dora
+    is_mapped = settings.parallel == "fsdp" and cluster.size() > 1 and not computes_on_weights
+    return None if is_mapped else weight_dtype(settings, device)

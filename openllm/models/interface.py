@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -66,6 +67,7 @@ class Adapter(Protocol):
 
 class LanguageModel(nn.Module, ABC):
     takes_images = False
+    is_held_in_bf16 = False
     activations_per_layer = 20  # numbers that a layer keeps for the backward pass, per token and unit of width
 
     def __init__(self, network: Any, tokenizer: Tokenizer, origin: Origin, context: int) -> None:
@@ -78,6 +80,8 @@ class LanguageModel(nn.Module, ABC):
         self.adapter: Adapter | None = None
         self.precision = torch.float32  # of training; evaluation is in fp32
         self.longest_evaluated = min(context, LONGEST_EVALUATED)
+        self.old_context: int | None = None  # if this run lengthens it
+        self.router_losses: list[Tensor] = []  # of a mixture of experts, for each sequence trained on in this pass
 
     @abstractmethod
     def hidden(self, rows: Rows) -> Tensor:
@@ -97,6 +101,14 @@ class LanguageModel(nn.Module, ABC):
     def layers(self) -> list[nn.Module]: ...
 
     @abstractmethod
+    def repeat_layers(self, order: list[int]) -> None:
+        """Make the stack these layers, by their present places. A repeat is a copy."""
+
+    @abstractmethod
+    def resize_vocabulary(self, size: int) -> None:
+        """To more rows, which are still to be filled."""
+
+    @abstractmethod
     def recompute_activations(self) -> None: ...
 
     @abstractmethod
@@ -114,6 +126,22 @@ class LanguageModel(nn.Module, ABC):
         companions.amend_config(folder, self.config_changes(steps))
         companions.amend_generation_config(folder, self.taught_stops(), self.origin.is_ours)
         self.tokenizer.save(folder, self.context)
+
+    def shift_attention(self, group: int) -> None:
+        raise UserError(
+            "--shift-attention needs an unquantized base of the OpenLLM, GPT-2, Llama, Qwen or Mistral family, without "
+            "a sliding window. Leave it out."
+        )
+
+    def towers(self) -> list[nn.Module]:
+        """What reads images, and stays frozen."""
+        return []
+
+    def showing(self, images: Sequence[str]) -> AbstractContextManager[None]:
+        """Within this, a prompt's image marks stand for these files."""
+        if images:
+            raise UserError("{name} cannot read images. Choose a vision-language base.", name=self.origin.name)
+        return nullcontext()
 
     def add_head(self, name: str) -> None:
         """One number from a hidden state. It starts at zero, which needs no random numbers and favours nothing."""
@@ -171,7 +199,10 @@ class LanguageModel(nn.Module, ABC):
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         """Whatever uses the weights runs as `model(work)`, so that DDP and FSDP see it begin and end."""
-        return work()
+        if not self.is_held_in_bf16:
+            return work()
+        with autocast(self.device, torch.bfloat16):  # its norms may be in fp32
+            return work()
 
     def states(self, rows: Rows) -> Tensor:
         """The hidden states of the scored tokens."""

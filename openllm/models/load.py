@@ -2,6 +2,7 @@
 
 import fnmatch
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from openllm.data.encoder import Encoder
 from openllm.hub.model_files import MODEL_FILES, SMALL_FILES, Licence, ModelFiles, locate, locate_base_of
 from openllm.messages import Message, UserError, caveat, wording
-from openllm.models.configs import BaseConfig, weight_dtype
+from openllm.models.configs import BaseConfig, loading_dtype
 from openllm.models.interface import LanguageModel, Origin
 from openllm.models.native import families, layouts
 from openllm.models.native.gpt import SHAPES, GPTConfig, GPTModel
@@ -20,12 +21,14 @@ from openllm.models.native.llama_model import NativeLlama, read_llama
 from openllm.settings import DataSettings, ModelSettings, Settings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
 from openllm.system import machine
-from openllm.system.device import check_room_to_train
+from openllm.system.device import check_room_to_train, has_bf16
 from openllm.tokenizers.auto import AutoTokenizer
 from openllm.tokenizers.interface import Tokenizer, no_chat_template
 from openllm.tokenizers.pieces import PieceTokenizer
+from openllm.tokenizers.vision import VisionTokenizer
 
 CPU = torch.device("cpu")
+ROOM_FOR_WEIGHTS = 0.8  # of the memory; the rest is for an adapter and its activations
 OPENLLM_LICENCE: Licence = {"license": "gpl-3.0"}
 
 
@@ -52,8 +55,18 @@ def new_model(settings: ModelSettings, tokenizer: PieceTokenizer) -> NativeGpt:
     return NativeGpt(network, tokenizer, Origin("scratch", f"openllm-{size}"))
 
 
-def load_base(settings: ModelSettings, device: torch.device = CPU) -> LanguageModel:
-    """The base with its trained weights. It stays on the CPU unless it is quantized."""
+def load_base(settings: ModelSettings, device: torch.device = CPU, adapters: Sequence[str] = ()) -> LanguageModel:
+    """The base with its trained weights, ready for those adapters. It stays on the CPU unless it is quantized."""
+    model = read_base(settings, device, [*adapters, *settings.adapter])
+    if model.origin.added_tokens:
+        caveat(
+            "The tokenizer has {missing:,} more tokens than the base, so their embeddings start untrained.",
+            missing=model.origin.added_tokens,
+        )
+    return model
+
+
+def read_base(settings: ModelSettings, device: torch.device, adapters: Sequence[str]) -> LanguageModel:
     if settings.is_new:
         raise UserError("scratch is only a start for `train`. Name a trained model here.")
     found = locate(settings.base)
@@ -64,13 +77,17 @@ def load_base(settings: ModelSettings, device: torch.device = CPU) -> LanguageMo
     if any(kind and kind.endswith(("SequenceClassification", "SEQ_CLS")) for kind in kinds):
         raise UserError("{base} scores text, and writes none. Give it as --reward-model.", base=settings.base)
     if "adapter_config.json" in found.files:
-        return load_adapted(found, settings, device)
+        return load_adapted(found, settings, device, adapters)
     config = found.json("config.json")
     torch.manual_seed(settings.seed)  # for the embeddings of tokens that the base lacks
     if layouts.is_openllm(found.files, config):
         model: LanguageModel = load_openllm(found, config, settings)
     else:
-        model = load_other(found, config, settings, device)
+        # Another program's adapter may use anything that peft can do to a transformers model.
+        may_be_native = settings.is_as_first_release or all(locate(name).lineage() for name in adapters)
+        model = load_other(found, config, settings, device, may_be_native)
+    if settings.whole_images and not model.takes_images:
+        raise UserError("{base} cannot read images. Drop --whole-images.", base=settings.base)
     if settings.rope_scaling != "none" and isinstance(model, NativeGpt):
         raise UserError("{base} has learned positions, not rotary ones. Drop --rope-scaling.", base=settings.base)
     if settings.quantize != "none" and isinstance(model, NativeGpt):
@@ -122,7 +139,11 @@ def load_tokenizer(found: ModelFiles, settings: ModelSettings) -> Tokenizer:
                 "{name} has no tokenizer.model. Name a folder or repo that has with --tokenizer.", name=holder.name
             )
         return PieceTokenizer.read(path)
-    return AutoTokenizer(locate(settings.tokenizer) if settings.tokenizer else found, settings.trust_remote_code)
+    has_tower = "vision_config" in found.json("config.json") or found.matching(
+        "preprocessor_config.json", "processor_config.json"
+    )
+    kind = VisionTokenizer if has_tower and not settings.is_as_first_release else AutoTokenizer
+    return kind(locate(settings.tokenizer) if settings.tokenizer else found, settings.trust_remote_code)
 
 
 def load_encoder(settings: Settings) -> Encoder:
@@ -140,13 +161,20 @@ def load_encoder(settings: Settings) -> Encoder:
     )
 
 
+def check_takes_images(model: LanguageModel | None, settings: Settings) -> None:
+    if settings.image_column and not (model and model.takes_images):
+        raise UserError(
+            "{base} cannot read images. Choose a vision-language base, or drop --image-column.", base=settings.base
+        )
+
+
 def check_chat_template(tokenizer: Tokenizer, settings: DataSettings) -> None:
     if settings.chat_template and not tokenizer.has_chat_template:
         raise no_chat_template()
 
 
 def load_other(
-    found: ModelFiles, config: dict[str, Any], settings: ModelSettings, device: torch.device
+    found: ModelFiles, config: dict[str, Any], settings: ModelSettings, device: torch.device, may_be_native: bool
 ) -> LanguageModel:
     code = ["*.py"] if "auto_map" in config and settings.trust_remote_code else []
     ours, tokenizer = found.lineage(), load_tokenizer(found, settings)
@@ -164,27 +192,43 @@ def load_other(
     )
     safe = any(name.endswith(".safetensors") and "/" not in name for name in found.files)
     weights = "model*.safetensors" if safe else "pytorch_model*.bin"
-    size, free = sum(map(found.files.__getitem__, fnmatch.filter(found.files, weights))), machine.free_memory_bytes()
-    if size > free and settings.quantize == "none":
-        raise UserError(
-            "{base} has {size} of weights, and {free} of memory is free. Choose a smaller base, or --method lora "
-            "with --quantize 4bit.",
-            base=settings.base,
-            size=wording.size(size),
-            free=wording.size(free),
-        )
+    check_room_to_load(
+        sum(map(found.files.__getitem__, fnmatch.filter(found.files, weights))), config, settings, device
+    )
     folder = found.fetch(*SMALL_FILES, weights)
-    fits = tokenizer.size <= config.get("vocab_size", 50257)
-    if layouts.is_plain_gpt2(found.files, config) and fits and settings.quantize == "none":
+    may_be_native &= tokenizer.size <= config.get("vocab_size", 50257) and settings.quantize == "none"
+    if may_be_native and layouts.is_plain_gpt2(found.files, config):
         network = layouts.read_gpt2(folder / "model.safetensors", config, settings.dropout)
         return NativeGpt(network, tokenizer, origin)
     base_config = BaseConfig(folder, settings)
     # Release 1.0 left the Llama family to transformers, whose dropout draws other numbers.
-    may_be_native = safe and fits and settings.quantize == "none" and not settings.is_as_first_release
-    is_native = may_be_native and families.is_understood(config, base_config.current)
-    if is_native and (llama := read_llama(folder, base_config.current, weight_dtype(settings, device))):
+    may_be_native &= safe and not settings.is_as_first_release
+    is_native = may_be_native and families.is_understood(config, base_config)
+    if is_native and (llama := read_llama(folder, base_config.current, loading_dtype(settings, device))):
         return NativeLlama(llama, base_config, tokenizer, origin)
     return load_pretrained(folder, base_config, tokenizer, origin, settings, device)
+
+
+def check_room_to_load(
+    stored_bytes: int, config: dict[str, Any], settings: ModelSettings, device: torch.device
+) -> None:
+    is_half = "16" in str(config.get("dtype") or config.get("torch_dtype"))
+    count, free = stored_bytes // (2 if is_half else 4), machine.free_memory_bytes()
+    size = count * dtype.itemsize if (dtype := loading_dtype(settings, device)) else 0
+    if size <= free or settings.quantize != "none":
+        return
+    cure = Message("Choose a smaller base.")
+    if has_bf16(device) and 2 * count < ROOM_FOR_WEIGHTS * free:
+        cure = Message("It would fit with --precision pure-bf16 --method lora.")
+    elif count < ROOM_FOR_WEIGHTS * free:
+        cure = Message("It would fit with --method lora --quantize 4bit.")
+    raise UserError(
+        "The weights of {base} take {size}, and {free} of memory is free. {cure}",
+        base=settings.base,
+        size=wording.size(size),
+        free=wording.size(free),
+        cure=cure,
+    )
 
 
 def load_pretrained(
@@ -199,16 +243,21 @@ def load_pretrained(
 
     network = pretrained.load_network(folder, config, settings, device)
     if (missing := tokenizer.size - len(network.get_input_embeddings().weight)) > 0:
-        caveat(
-            "The tokenizer has {missing:,} more tokens than the base, so their embeddings start untrained.",
-            missing=missing,
-        )
         network.resize_token_embeddings(tokenizer.size)
         origin = replace(origin, takes_adapters=False, added_tokens=missing)
-    return pretrained.PretrainedModel(network, config, tokenizer, origin)
+    if not pretrained.reads_images(config, settings):
+        return pretrained.PretrainedModel(network, config, tokenizer, origin)
+    from openllm.models.vision import VisionModel
+
+    model = VisionModel(network, config, tokenizer, origin)
+    if settings.whole_images:
+        model.show_images_whole()
+    return model
 
 
-def load_adapted(adapter: ModelFiles, settings: ModelSettings, device: torch.device) -> LanguageModel:
+def load_adapted(
+    adapter: ModelFiles, settings: ModelSettings, device: torch.device, later: Sequence[str]
+) -> LanguageModel:
     """An adapter named as a base stands for its own base with the adapter folded in."""
     from openllm.models.methods import adapters
 
@@ -220,10 +269,8 @@ def load_adapted(adapter: ModelFiles, settings: ModelSettings, device: torch.dev
             own_base=base,
         )
     own_tokenizer = adapter.name if "tokenizer_config.json" in adapter.files else None
-    model = load_base(settings.but(base=base, tokenizer=settings.tokenizer or own_tokenizer), device)
-    adapters.attach(model, adapter).merge()
-    steps = adapter.lineage().get("steps", model.origin.steps)
-    model.origin = replace(
-        model.origin, name=adapter.name, steps=steps, takes_adapters=False, chain=adapter.lineage().get("chain", [])
-    )
+    own = settings.but(base=base, tokenizer=settings.tokenizer or own_tokenizer, parallel="ddp")
+    model = read_base(own, device, [adapter.name, *later])
+    adapters.fold_in(model, adapter)
+    model.origin.name = adapter.name
     return model

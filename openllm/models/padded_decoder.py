@@ -17,7 +17,16 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 class PaddedDecoder:
     """Prompts are padded on the left. Not every cache can drop a row, so one that has ended is carried along."""
 
-    def __init__(self, model: LanguageModel, prompts: list[list[int]], takes_positions: bool) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        prompts: list[list[int]],
+        takes_positions: bool,
+        options: dict[str, Any],
+        first_options: dict[str, Any] | None = None,
+    ) -> None:
+        """`options` go to every call of the network, and `first_options` with the prompts alone."""
+        self.options, self.first_options = options, first_options or {}
         self.model, self.takes_positions, longest = model, takes_positions, max(map(len, prompts))
         self.ids = self._tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
         self.mask = self._tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
@@ -39,10 +48,12 @@ class PaddedDecoder:
             inputs["attention_mask"] = self.mask
             if self.takes_positions:
                 inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
+        if not self.cache:
+            inputs |= self.first_options
         with ExitStack() as stack:
             if (head := self.model.head()) is not None:  # only the last position's logits are wanted
                 stack.enter_context(head.register_forward_pre_hook(lambda _, states: states[0][:, -1:]))
-            output = self.model.network(**inputs, **self.cache, use_cache=True)
+            output = self.model.network(**inputs, **self.cache, **self.options, use_cache=True)
         self.cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
         if self.source:
             self.source["encoder_outputs"] = (output.encoder_last_hidden_state,)

@@ -15,29 +15,27 @@ from torch import Tensor, nn
 
 from openllm.data.windows import Rows, Window, windows_in
 from openllm.messages import UserError, tell
-from openllm.models.configs import BaseConfig, refusing_in_our_words, weight_dtype
+from openllm.models.configs import BaseConfig, loading_dtype, refusing_in_our_words
 from openllm.models.interface import Decoder, LanguageModel, Origin
+from openllm.models.native.model import repeated
 from openllm.models.output import OutputLayer, Squash
 from openllm.models.padded_decoder import PaddedDecoder
 from openllm.settings import ModelSettings
 from openllm.system.device import to_device
 from openllm.tokenizers.interface import Tokenizer
 
-CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-UNSTATED_CONTEXT = 2048
-
 
 class PretrainedModel(LanguageModel):
     def __init__(self, network: Any, base_config: BaseConfig, tokenizer: Tokenizer, origin: Origin) -> None:
-        config = network.config.get_text_config()
-        context = next(
-            (getattr(config, name) for name in CONTEXT_NAMES if getattr(config, name, 0) > 0), UNSTATED_CONTEXT
-        )
-        super().__init__(network, tokenizer, origin, context)
+        config = base_config.text
+        super().__init__(network, tokenizer, origin, base_config.context)
         if network.config.is_encoder_decoder:
             starts = (getattr(it, "decoder_start_token_id", None) for it in (config, network.generation_config))
             self.decoder_start = next((start for start in starts if start is not None), config.pad_token_id)
         self.config, self.may_skip_weights = base_config, True
+        self.old_context = base_config.old_context
+        self.reports_routers = getattr(config, "output_router_logits", False)
+        self.router_weight = getattr(config, "router_aux_loss_coef", 0.0) if self.reports_routers else 0.0
         self.stops_before_head = False
         self.squash: Squash | None = None
         self._probe()
@@ -97,9 +95,14 @@ class PretrainedModel(LanguageModel):
         return super().scoring_bytes(length) + 4 * squares * length**2  # the mask, or each head's scores
 
     def hidden(self, rows: Rows) -> Tensor:
+        windows = windows_in(rows)
+        # Dynamic scaling follows the longest in a batch, and a router's loss would count padding.
+        if self.config.rope.get("rope_type") == "dynamic":
+            return torch.cat([self._run([[window]])[0] for window in windows])
+        if self.packs and self.router_weight and self.training:
+            return torch.cat([self._run([row])[0] for row in rows])
         if self.packs:
             return torch.cat(self._run(rows))
-        windows = windows_in(rows)
         results: dict[int, Tensor] = {}
         for group in of_like_size(windows):
             results |= dict(zip(group, self._run([[windows[at]] for at in group]), strict=True))
@@ -108,20 +111,31 @@ class PretrainedModel(LanguageModel):
     def _run(self, rows: Rows) -> list[Tensor]:
         """Rows are padded on the right, where causal attention never looks."""
         ids = [np.concatenate([window.inputs for window in row]) for row in rows]
-        # With a cache or a 2D mask, transformers ignores restarted positions and documents see each other.
-        inputs: dict[str, Any] = {"use_cache": False}
+        inputs: dict[str, Any] = {"input_ids": self._padded(ids)}
         if self.decoder_start is not None:
             sources = [np.asarray(row[0].source) for row in rows]
-            inputs |= {"input_ids": self._padded(sources), "decoder_input_ids": self._padded(ids)}
+            inputs = {"input_ids": self._padded(sources), "decoder_input_ids": inputs["input_ids"]}
             inputs["attention_mask"] = self._padded([np.ones_like(source) for source in sources])
-        else:
-            inputs["input_ids"] = self._padded(ids)
         if self.packs:
             positions = [np.concatenate([np.arange(len(window.inputs)) for window in row]) for row in rows]
             inputs["position_ids"] = self._padded(positions)
+        return [row[: len(real)] for row, real in zip(self.states_for(inputs), ids, strict=True)]
+
+    def states_for(self, inputs: dict[str, Any]) -> Tensor:
+        self._forget_longest()
         with self._before_head() as caught:
-            logits = self.network(**inputs).logits
-        return [row[: len(real)] for row, real in zip(caught[0] if caught else logits, ids, strict=True)]
+            # With a cache or a 2D mask, transformers ignores restarted positions and documents see each other.
+            output = self.network(**inputs, use_cache=False)
+        if self.router_weight and self.training and torch.is_grad_enabled():
+            self.router_losses.append(self.router_weight * output.aux_loss * len(output.logits))
+        return caught[0] if caught else output.logits
+
+    def _forget_longest(self) -> None:
+        """Dynamic scaling in transformers keeps the frequencies of the longest input that it has met."""
+        if self.config.rope.get("rope_type") == "dynamic":
+            for module in self.network.modules():
+                if hasattr(module, "original_inv_freq"):
+                    module.inv_freq, module.max_seq_len_cached = module.original_inv_freq, module.original_max_seq_len
 
     def _padded(self, rows: list[np.ndarray]) -> Tensor:
         padded = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
@@ -144,7 +158,8 @@ class PretrainedModel(LanguageModel):
             yield caught
 
     def decoder(self, prompts: list[list[int]], room: int) -> Decoder:
-        return PaddedDecoder(self, prompts, self.packs)
+        self._forget_longest()
+        return PaddedDecoder(self, prompts, self.packs, {"output_router_logits": False} if self.reports_routers else {})
 
     def embedding(self) -> nn.Embedding:
         return self.network.get_input_embeddings()
@@ -153,11 +168,33 @@ class PretrainedModel(LanguageModel):
         return self.network.get_output_embeddings()
 
     def layers(self) -> list[nn.Module]:
-        def stacks(module: nn.Module) -> Iterator[nn.Module]:
-            for child in module.children():
-                yield from child if isinstance(child, nn.ModuleList) else stacks(child)
+        return [layer for stack in self._stacks(self.network) for layer in stack]
 
-        return list(stacks(self.network))
+    def _stacks(self, module: nn.Module) -> Iterator[nn.ModuleList]:
+        for child in module.children():
+            if child not in self.towers():
+                yield from [child] if isinstance(child, nn.ModuleList) else self._stacks(child)
+
+    def repeat_layers(self, order: list[int]) -> None:
+        """The network is built anew, as whoever loads the result will, since a layer may depend on its place."""
+        stack, *others = self._stacks(self.network)
+        if others:
+            raise UserError("--add-layers needs a base with one stack of layers. Leave it out.")
+        prefix = next(f"{name}." for name, module in self.network.named_modules() if module is stack)
+        state = {name: it for name, it in self.network.state_dict().items() if not name.startswith(prefix)}
+        state |= repeated(list(stack), order).state_dict(prefix=prefix)
+        self.config.repeat_layers(order)
+        with refusing_in_our_words(self.origin.name):
+            options = {"config": self.config.current, "state_dict": state, "dtype": self.network.dtype}
+            self.network = type(self.network).from_pretrained(None, **options)
+        self.config.current = self.network.config
+
+    def resize_vocabulary(self, size: int) -> None:
+        self.network.resize_token_embeddings(size, mean_resizing=False)
+
+    def untie(self) -> None:
+        self.head().weight = nn.Parameter(self.head().weight.detach().clone())
+        self.config.current.tie_word_embeddings = self.config.text.tie_word_embeddings = False
 
     def recompute_activations(self) -> None:
         if not self.network.supports_gradient_checkpointing:
@@ -192,7 +229,7 @@ def of_like_size(windows: list[Window]) -> list[list[int]]:
 
 
 def weight_options(settings: ModelSettings, device: torch.device) -> dict[str, Any]:
-    dtype = weight_dtype(settings, device)
+    dtype = loading_dtype(settings, device) or "auto"
     # On a GPU, transformers would fetch kernels from the Hub and run them, and fail a step whenever the Hub does.
     options = {"dtype": dtype, "use_kernels": False}
     if settings.quantize == "none":
@@ -200,6 +237,15 @@ def weight_options(settings: ModelSettings, device: torch.device) -> dict[str, A
     bits: dict[str, Any] = {f"load_in_{settings.quantize}": True}
     config = transformers.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return options | {"quantization_config": config, "device_map": {"": device}}
+
+
+def reads_images(config: BaseConfig, settings: ModelSettings) -> bool:
+    has_tower = hasattr(config.current, "vision_config") and not config.current.is_encoder_decoder
+    return (
+        has_tower
+        and not settings.is_as_first_release
+        and type(config.current) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
 
 
 def load_network(folder: Path, config: BaseConfig, settings: ModelSettings, device: torch.device) -> Any:
@@ -210,6 +256,8 @@ def load_network(folder: Path, config: BaseConfig, settings: ModelSettings, devi
         stored["bnb_4bit_compute_dtype"] = options["dtype"]
     is_text_to_text = config.current.is_encoder_decoder
     kind: Any = transformers.AutoModelForSeq2SeqLM if is_text_to_text else transformers.AutoModelForCausalLM
+    if reads_images(config, settings):
+        kind = transformers.AutoModelForImageTextToText
     with refusing_in_our_words(name):
         network, report = kind.from_pretrained(
             folder,

@@ -127,7 +127,7 @@ class Anchored(Objective):
             kinds.append(self.writer.conversations)
         length = min(length, max(96, wanted // own_text.ROWS // len(kinds)))
         pool: list[Tokens] = []
-        with ready_to_sample(self.model, own_text.ROWS), self.model.autocast():
+        with ready_to_sample(self.writer.model, own_text.ROWS), self.model.autocast():
             while (done := sum(len(it.given) + it.count for it in pool)) < 0.9 * wanted:
                 wait(
                     "Sampling the base's own text for the anchor: {done:,} of {wanted:,} tokens.",
@@ -137,7 +137,7 @@ class Anchored(Objective):
                 rounds = math.ceil(min(wanted - done, MOST_POOLED / 16) / (own_text.ROWS * length * len(kinds)) / 2)
                 seeds = (seed_for(self.settings.seed, "anchor", len(pool), at) for at in itertools.count())
                 batches = [partial(kind, length, seed) for kind, seed in zip(kinds * rounds, seeds, strict=False)]
-                pool += itertools.chain(*own_text.in_every_process(self.model, list(batches)))
+                pool += itertools.chain(*own_text.in_every_process(self.writer.model, list(batches)))
         wait("")
         return pool
 
@@ -149,11 +149,11 @@ class Anchored(Objective):
         if self.is_replay:
             caveat("The anchor takes a cheaper form here, which keeps less: the base's samples are replayed as text.")
             return
-        self.model.eval()
+        base = self.writer.model.eval()
         self.shelf, self.vocabulary = Shelf(), self.writer.vocabulary if self.model.origin.added_tokens else sys.maxsize
         with torch.no_grad(), self.model.autocast():
             for row in pack(self.pool, max(batching.seq_len, DEFAULT_SEQ_LEN) if self.model.packs else 1):
-                states = self.model(partial(self.model.states, [row]))
+                states = base(partial(base.states, [row]))
                 for window, own in zip(row, states.split([window.scored for window in row]), strict=True):
                     self.shelf.put(id(window), own)
             self.base_output = frozen_output(self.model)

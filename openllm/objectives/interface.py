@@ -15,7 +15,7 @@ from openllm.data.windows import Pack
 from openllm.models.interface import LanguageModel
 from openllm.models.passes import Passes
 from openllm.results.changes import Gain, gain_in_loss
-from openllm.results.evaluate import loss_on
+from openllm.results.evaluate import held_out_losses
 from openllm.results.scores import Scores
 from openllm.settings import Batching
 from openllm.settings.groups import ObjectiveSettings
@@ -78,7 +78,7 @@ class Objective(ABC):
         return self.model.encoder(self.settings, length)
 
     def scores(self, held_out: TestSet) -> Scores:
-        return {"eval_loss": loss_on(self.model, held_out, self.passes)}
+        return held_out_losses(self.model, held_out, self.passes)
 
     def look_ahead(self, ahead: Ahead) -> None:
         """Get from the model, while it is still the base, what the run will need."""

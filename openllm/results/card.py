@@ -13,7 +13,7 @@ from openllm.results.changes import Change, as_perplexity
 from openllm.results.result import Result
 from openllm.results.usage import ways_to_run
 from openllm.settings import Settings
-from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS
+from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS, names_in
 
 PLOT = "loss.png"
 CURVE_LABELS = {
@@ -21,6 +21,7 @@ CURVE_LABELS = {
     "eval_loss": "held-out",
     "retain_loss": "earlier text",
     "chat_loss": "conversations",
+    "long_loss": "beyond the old context",
 }
 ALWAYS_SHOWN = (
     "stage",
@@ -61,16 +62,20 @@ def front_matter(result: Result, settings: Settings) -> str:
     fields = {
         **result.licence,
         "library_name": "peft" if result.layout == "adapter" else "transformers",
-        "pipeline_tag": "text-classification"
-        if result.is_reward_model
-        else None
-        if result.text_to_text
-        else "text-generation",
+        "pipeline_tag": pipeline_tag(result),
         "base_model": base and base["repo"],
         "datasets": list(dict.fromkeys(datasets)),
         "tags": ["openllm-space", "continued-pretraining"],
     }
     return f"---\n{yaml.safe_dump({key: value for key, value in fields.items() if value}, sort_keys=False)}---"
+
+
+def pipeline_tag(result: Result) -> str | None:
+    if result.is_reward_model:
+        return "text-classification"
+    if result.takes_images:
+        return "image-text-to-text"
+    return None if result.text_to_text else "text-generation"
 
 
 def bullets(texts: list[str]) -> str:
@@ -90,11 +95,14 @@ def change_row(text: str, change: Change) -> tuple[str, ...]:
 
 def notes(result: Result, settings: Settings) -> list[str]:
     found: list[str] = list(result.warnings)
-    if result.added_tokens and result.layout == "openllm":
-        found.append(
-            f"The vocabulary has {result.added_tokens:,} more tokens than the base's. OpenLLM's own scripts assume a "
-            "fixed size and cannot load this model; transformers can."
-        )
+    if result.added_tokens:
+        found.append(f"The vocabulary has {result.added_tokens:,} more tokens than the base's.")
+    if settings.add_layers:
+        found.append(f"The model has {settings.add_layers} more layers than the base, whose own are unchanged.")
+    if (result.added_tokens or settings.add_layers) and result.layout == "openllm":
+        found.append("OpenLLM's own scripts assume a fixed shape and cannot load this model; transformers can.")
+    if settings.shift_attention:
+        found.append("It was trained with shifted groups of attention, and is measured and used with full attention.")
     if settings.quantize != "none":
         found.append(
             f"The losses were measured on the base in {settings.quantize}; in full precision they differ a little."
@@ -105,7 +113,7 @@ def notes(result: Result, settings: Settings) -> list[str]:
 def settings_rows(settings: Settings) -> list[tuple[str, ...]]:
     shown = {name: getattr(settings, name) for name in ALWAYS_SHOWN} | settings.differences()
     return [
-        (f"`{name}`", source_link(value) if name in MODEL_SETTINGS else plain(value))
+        (f"`{name}`", ", ".join(map(source_link, names_in(settings, name))) if name in MODEL_SETTINGS else plain(value))
         for name, value in shown.items()
         if name not in NEVER_SHOWN
     ]

@@ -20,13 +20,13 @@ from openllm.data.passages import Passage
 from openllm.data.reading.columns import Reading
 from openllm.data.sources import open_source
 from openllm.data.testset import TestSet, in_portions
-from openllm.data.windows import Rows
+from openllm.data.windows import IGNORED, Rows
 from openllm.messages import UserError, wording
 from openllm.models.generate import Sampling, continuation
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.loss import CrossEntropy, TokenLoss
 from openllm.models.passes import Passes
-from openllm.results.scores import Score, perplexity
+from openllm.results.scores import Score, Scores, perplexity
 from openllm.settings import Settings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
 
@@ -58,6 +58,18 @@ def by_passage(test_set: TestSet, values: np.ndarray) -> Score:
 
 def loss_on(model: LanguageModel, test_set: TestSet, passes: Passes) -> Score:
     return by_passage(test_set, -np.concatenate(passes.measure(model, test_set.windows, model.log_probs)))
+
+
+def held_out_losses(model: LanguageModel, test_set: TestSet, passes: Passes) -> Scores:
+    """With `long_loss`, on the tokens beyond the old context, if the run lengthens that and there are any."""
+    windows = test_set.windows
+    losses = -np.concatenate(passes.measure(model, windows, model.log_probs))
+    scores = {"eval_loss": by_passage(test_set, losses)}
+    positions = np.concatenate([np.flatnonzero(window.targets != IGNORED) for window in windows])
+    if model.old_context and (is_beyond := positions >= model.old_context).any():
+        sums, counts = (np.array(by_passage(test_set, it).sums) for it in (losses * is_beyond, is_beyond))
+        scores["long_loss"] = Score(sums=sums[counts > 0].tolist(), counts=counts[counts > 0].tolist())
+    return scores
 
 
 def evaluate(model: LanguageModel, settings: Settings, predictions: Path | None, max_new_tokens: int) -> dict[str, Any]:
@@ -138,7 +150,8 @@ def predict(
     with path.open("w", encoding="utf-8") as file:
         for pair in pairs:
             given = encoder.prompt_ids(pair.prompt or "", (pair.details or {}).get("options"))
-            prediction = "".join(continuation(model, given, sampling)).strip()
+            with model.showing(pair.images):
+                prediction = "".join(continuation(model, given, sampling)).strip()
             exact += prediction == pair.text.strip()
             rouge += scorer.score(pair.text, prediction)["rougeL"].fmeasure
             row = {"prompt": pair.prompt, "response": pair.text, "prediction": prediction}

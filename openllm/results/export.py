@@ -19,7 +19,8 @@ LARGEST_REHEARSED = 2 * 10**8  # weights
 
 
 def stays_adapter(model: LanguageModel, settings: ModelSettings) -> bool:
-    return settings.method == "lora" and not settings.merge and model.origin.takes_adapters
+    changes_base = settings.add_tokens or settings.add_layers or settings.folded_adapters or settings.train_vision
+    return settings.method == "lora" and not (settings.merge or changes_base) and model.origin.takes_adapters
 
 
 def check_storable(model: LanguageModel, stays_adapter: bool) -> None:
@@ -36,7 +37,7 @@ def rehearse(model: LanguageModel, settings: ModelSettings) -> None:
     is_adapter = stays_adapter(model, settings)
     check_storable(model, is_adapter)
     size = sum(weight.numel() for weight in model.parameters())
-    if needs_reloading(model) and not is_adapter:
+    if settings.method == "lora" and needs_reloading(model) and not is_adapter:
         check_room_to_train(
             size, Message("Merging the adapter in full precision"), Message("Drop --merge, to keep the adapter apart.")
         )
@@ -84,7 +85,7 @@ def merge(settings: ModelSettings, adapter_names: list[str], output: Path) -> No
         raise UserError(
             "{output} is not an empty folder, and would be replaced. Choose another --output.", output=output
         )
-    model = load_base(settings)
+    model = load_base(settings, adapters=adapter_names)
     check_storable(model, stays_adapter=False)
     steps = model.origin.steps
     for adapter in map(locate, adapter_names):

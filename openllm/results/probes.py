@@ -45,7 +45,10 @@ class Probes:
         encoder = replace(held_out.encoder, chat=held_out.encoder.chat or is_chat_model)
         self.requests = [request_ids(encoder.tokenizer, request) for request in REQUESTS] if is_chat_model else []
         self.prompts: dict[str, list[int]] = {}
-        for passage in held_out.passages[:SAMPLES]:
+        self.images = held_out.passages[0].images  # a prompt with images is sampled alone
+        for passage in (
+            held_out.passages[:1] if self.images else [it for it in held_out.passages if not it.images][:SAMPLES]
+        ):
             if passage.prompt is not None:
                 shown = passage.prompt if isinstance(passage.prompt, str) else passage.prompt[-1]["content"]
                 ids = held_out.encoder.prompt_ids(passage.prompt, (passage.details or {}).get("options"))
@@ -62,7 +65,8 @@ class Probes:
             scores["endings"] = Score.of_each(reply[-1] in stops for reply in replies)
         most = min(SAMPLE_TOKENS, model.context // 2)
         prompts = [ids[most - model.context :] for ids in self.prompts.values()]
-        written = sample(model, prompts, Sampling(most, temperature=0.7, top_k=40), stops)
+        with model.showing(self.images):
+            written = sample(model, prompts, Sampling(most, temperature=0.7, top_k=40), stops)
         return Answers(scores, [text_after(model, *pair) for pair in zip(prompts, written, strict=True)])
 
 

@@ -49,6 +49,7 @@ class Result(BaseModel):
     measures: dict[str, float] = {}  # for status.json
     recites: bool = False
     is_reward_model: bool = False
+    takes_images: bool = False
     chain: list[dict[str, Any]] = []  # the runs behind the model, with this one last
     runs_own_code: bool = False
     # Release 1.0.0 stored none of these.
@@ -87,11 +88,18 @@ class Result(BaseModel):
 
     def snippet(self, location: str) -> str:
         """Python that loads the model from a repo or a folder, and continues a prompt."""
+        trust = ", trust_remote_code=True" if self.runs_own_code else ""
+        if self.takes_images and not self.is_reward_model:
+            return (
+                "from transformers import pipeline\n\n"
+                f'ask = pipeline("image-text-to-text", {location!r}, dtype="float32"{trust})\n'
+                'turn = {"role": "user", "content": [{"type": "image", "path": "picture.png"}]}\n'
+                'print(ask(text=[turn], max_new_tokens=30, return_full_text=False)[0]["generated_text"])\n'
+            )
         task = "SequenceClassification" if self.is_reward_model else "Seq2SeqLM" if self.text_to_text else "CausalLM"
         library, loader = (
             ("peft", f"AutoPeftModelFor{task}") if self.layout == "adapter" else ("transformers", f"AutoModelFor{task}")
         )
-        trust = ", trust_remote_code=True" if self.runs_own_code else ""
         use = (
             'output = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=30)\n'
             "print(tokenizer.decode(output[0], skip_special_tokens=True))\n"

@@ -50,10 +50,15 @@ class Evaluation(BaseModel):
 
 class Scorecard(BaseModel):
     base: Evaluation | None = None
-    original: Evaluation | None = None  # the base under its own tokenizer, if the run changes that
+    original: Evaluation | None = None  # the base under its own tokenizer and positions, if the run changes those
     best: Evaluation | None = None  # after step 0
     last: Evaluation | None = None
     since_best: int = 0
+
+    @property
+    def before(self) -> Scores:
+        assert self.base
+        return self.base.scores | (self.original.scores if self.original else {})
 
     def add(self, evaluation: Evaluation, cost: Callable[[Evaluation], float]) -> None:
         self.last = evaluation

@@ -23,6 +23,7 @@ class Verdict(BaseModel):
     new: Change
     earlier: Change | None = None
     chat: Change | None = None
+    long: Change | None = None  # beyond the old length of the context
     recall: Change | None = None
     endings: Change | None = None  # the share of a chat model's replies that end by themselves
     is_better: bool
@@ -37,6 +38,7 @@ class Evidence(NamedTuple):
     gain: Gain
     scorecard: Scorecard
     probes: Mapping[str, Change] = MappingProxyType({})  # recall, endings and recited
+    old_context: int | None = None
     is_earlier_text_sampled: bool = False
     is_held_out_text_trained_on: bool = False
     is_held_out_text_limited: bool = False  # by --eval-tokens, and not by the data
@@ -44,11 +46,11 @@ class Evidence(NamedTuple):
 
 def judge(evidence: Evidence, settings: Settings) -> Verdict:
     scorecard, gain, probes = evidence.scorecard, evidence.gain, evidence.probes
-    base, best, last = scorecard.original or scorecard.base, scorecard.best, scorecard.last
-    assert base and best and last
-    earlier, chat = (
-        compare(base.scores[name], best.scores[name]) if name in base.scores else None
-        for name in ("retain_loss", "chat_loss")
+    before, best, last = scorecard.before, scorecard.best, scorecard.last
+    assert best and last
+    earlier, chat, long = (
+        compare(before[name], best.scores[name]) if name in before else None
+        for name in ("retain_loss", "chat_loss", "long_loss")
     )
     direction = "unclear" if evidence.is_held_out_text_trained_on else gain.change.direction
     tolerated = min(MOST_TOLERATED, TOLERATED_SHARE_OF_GAIN * gain.change.improvement)
@@ -57,6 +59,8 @@ def judge(evidence: Evidence, settings: Settings) -> Verdict:
     later = compare(best.scores["eval_loss"], last.scores["eval_loss"])
     overfitted = gain.change.unit in ("loss", "bits per byte") and later.direction == "worse"
     findings = [*gain.findings, *on_forgetting(earlier, chat, evidence), *on_recall(probes)]
+    if evidence.old_context:
+        findings.append(on_long_text(long, evidence.old_context))
     if best.step < last.step:
         findings.append(on_published_step(best.step, last.step, later if overfitted else None))
     findings += on_gain(direction, evidence, settings)
@@ -68,6 +72,7 @@ def judge(evidence: Evidence, settings: Settings) -> Verdict:
         new=gain.change,
         earlier=earlier,
         chat=chat,
+        long=long,
         recall=probes.get("recall"),
         endings=probes.get("endings"),
         is_better=direction == "better",
@@ -110,6 +115,23 @@ def on_forgetting(earlier: Change | None, chat: Change | None, evidence: Evidenc
             figures=endings.figures(),
         )
         yield Finding(kind="warning" if endings.difference <= -FEWER_ENDINGS else "measure", message=message)
+
+
+def on_long_text(long: Change | None, old_context: int) -> Finding:
+    if long is None:
+        message = Message(
+            "No held-out text is longer than the old context of {count:,} tokens, so the longer one is untested. Give "
+            "long documents as --eval-data.",
+            count=old_context,
+        )
+        return Finding(kind="warning", message=message)
+    message = Message(
+        "Beyond the old context of {count:,} tokens, held-out loss went {figures}, starting from the base with its "
+        "positions scaled.",
+        count=old_context,
+        figures=long.figures(),
+    )
+    return Finding(kind="measure", message=message)
 
 
 def on_recall(probes: Mapping[str, Change]) -> Iterator[Finding]:

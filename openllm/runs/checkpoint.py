@@ -47,6 +47,16 @@ class Checkpoint:
         return self.path / (WEIGHTS if step == self.step else BEST)
 
 
+def files_of(tensors: Path) -> list[Path]:
+    """The file of that name, or else its shards."""
+    return [tensors] if tensors.exists() else sorted(tensors.parent.glob(f"{tensors.stem}-*{tensors.suffix}"))
+
+
+def copy_tensors(source: Path, target: Path) -> None:
+    for file in files_of(source):
+        shutil.copyfile(file, target.with_name(file.name.replace(source.stem, target.stem)))
+
+
 def kept_files(folder: Path) -> dict[str, bytes]:
     """What a run made before its first step and cannot be sure to make again, such as a tokenizer."""
     own = (".", STATE, DIGESTS, METRICS, *(Path(name).stem for name in (WEIGHTS, OPTIMIZER, BEST)))

@@ -11,7 +11,7 @@ from openllm.settings import Settings
 
 
 def parents_of(settings: Settings) -> set[Path]:
-    paths = (Path(name) for _, name in hosting.names_in(settings) if os.path.isabs(name))
+    paths = (Path(name) for _, name in hosting.named_things(settings) if os.path.isabs(name))
     in_runs = (folder for path in paths for folder in (path, *path.parents) if folder.name in ("model", "uploads"))
     return {folder.parent.resolve() for folder in in_runs if Run(folder.parent).exists()}
 

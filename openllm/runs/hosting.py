@@ -7,23 +7,22 @@ from openllm.hub.download import DATASET_NAME, MODEL_NAME
 from openllm.messages import UserError
 from openllm.settings import SIZES, Settings
 from openllm.settings.asked import named
-from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS, settings_that_open
+from openllm.settings.flags import DATA_SETTINGS, MODEL_SETTINGS, names_in, settings_that_open
 from openllm.system import machine
 
 HOSTED = machine.HOSTED
 BUILT_IN = (*SIZES, "scratch", "demo", "sample", "sample-earlier")
 
 
-def names_in(settings: Settings) -> list[tuple[str, str]]:
+def named_things(settings: Settings) -> list[tuple[str, str]]:
     """Every model or data name, with the setting that holds it."""
-    models = [(setting, name) for setting in MODEL_SETTINGS if (name := getattr(settings, setting))]
-    return models + [(setting, name) for setting in DATA_SETTINGS for name in getattr(settings, setting)]
+    return [(setting, name) for setting in (*MODEL_SETTINGS, *DATA_SETTINGS) for name in names_in(settings, setting)]
 
 
 def confine(settings: Settings, models: Iterable[Path], data: Iterable[Path]) -> None:
     """Refuse any URL, and any path outside these. The worker runs in a folder where a Hub name is no path."""
     model_folders, data_folders = ([path.resolve() for path in paths] for paths in (models, data))
-    for setting, name in names_in(settings):
+    for setting, name in named_things(settings):
         folders = model_folders if setting in MODEL_SETTINGS else data_folders
         on_hub = (MODEL_NAME if setting in MODEL_SETTINGS else DATASET_NAME).fullmatch(name) and ".." not in name
         inside = Path(name).is_absolute() and any(Path(name).resolve().is_relative_to(folder) for folder in folders)

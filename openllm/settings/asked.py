@@ -71,7 +71,6 @@ class Settings(RunSettings, OptimizerSettings, ObjectiveSettings, ModelSettings)
 
 
 def contradictions(settings: Settings) -> Iterator[Message]:
-    is_quantized = settings.quantize != "none"
     if not settings.data or not all(settings.data):
         yield Message("--data names nothing. Give a file, a folder or a Hub dataset.")
     if settings.epochs and settings.minutes:
@@ -96,10 +95,7 @@ def contradictions(settings: Settings) -> Iterator[Message]:
         yield Message("llama.cpp does not run a reward model. Drop --also-gguf.")
     if settings.stage in ("dpo", "kto", "reward", "ppo") and (settings.replay_fraction or settings.is_new):
         yield Message("This --stage needs a trained --base, and replays nothing. Use --anchor to forget less.")
-    if settings.add_tokens and is_quantized:
-        yield Message("--add-tokens cannot resize a quantized base. Drop --quantize.")
-    if settings.parallel == "fsdp" and (is_quantized or settings.optimizer != "adamw"):
-        yield Message("--parallel fsdp needs --optimizer adamw and no --quantize.")
+    yield from contradictions_of_method(settings)
     if settings.batch_size * settings.accumulation > MOST_SEQUENCES:
         yield Message(
             "--batch-size times --accumulation is over the limit of {most:,}. Lower one.", most=MOST_SEQUENCES
@@ -113,6 +109,30 @@ def contradictions(settings: Settings) -> Iterator[Message]:
             "--encoding {encoding} is unknown. Try utf-8, utf-16, windows-1252 or shift_jis.",
             encoding=settings.encoding,
         )
+
+
+def contradictions_of_method(settings: Settings) -> Iterator[Message]:
+    is_quantized = settings.quantize != "none"
+    if is_quantized and (settings.add_tokens or settings.add_layers or settings.folded_adapters):
+        yield Message("A quantized base cannot take new tokens or layers, or have adapters folded in. Drop --quantize.")
+    if settings.parallel == "fsdp" and (is_quantized or settings.optimizer != "adamw"):
+        yield Message("--parallel fsdp needs --optimizer adamw and no --quantize.")
+    if settings.precision == "pure-bf16" and (settings.parallel == "fsdp" or settings.optimizer == "adafactor"):
+        yield Message("--precision pure-bf16 takes neither --parallel fsdp nor --optimizer adafactor. Use bf16.")
+    if settings.optimizer in ("galore", "badam") and settings.method == "lora":
+        yield Message("This --optimizer saves memory on whole weights, which LoRA does not train. Give one of the two.")
+    if settings.new_adapter and not settings.adapter:
+        yield Message("--new-adapter needs an --adapter to start on top of.")
+    if settings.add_layers and settings.is_new:
+        yield Message("--base scratch has no layers to add to. Use --depth.")
+    if settings.add_layers and (settings.dora or len(settings.folded_adapters) < len(settings.adapter)):
+        yield Message("--add-layers needs a plain new adapter. Drop --dora, or add --new-adapter.")
+    if settings.shift_attention and settings.stage not in ("auto", "pretrain", "sft"):
+        yield Message("--shift-attention is for pretraining and supervised training. Leave it out.")
+    if settings.image_column and settings.stage not in ("auto", "sft"):
+        yield Message("--image-column is for captions and conversations. Leave --stage out.")
+    if settings.train_vision and not settings.image_column:
+        yield Message("--train-vision needs --image-column.")
 
 
 def declared(name: str) -> Declaration:

@@ -29,6 +29,7 @@ PAIR_SETTINGS = (
     "stage",
     "prompt_column",
     "response_column",
+    "image_column",
     "chat_template",
     "special_tokens",
     "row_formats",
@@ -37,12 +38,19 @@ PAIR_SETTINGS = (
 RESUME_SETTINGS = (
     "device",
     "precision",
+    "upcast_norms",
     "parallel",
     "batch_size",
     "gradient_checkpointing",
     "patience",
     "trust_remote_code",
 )
+
+
+def names_in(settings: Settings, setting: str) -> tuple[str, ...]:
+    """Of a setting that names one thing, several or none."""
+    value = getattr(settings, setting)
+    return (value,) if isinstance(value, str) else value or ()
 
 
 def kind_of(name: str) -> Literal["switch", "list", "mapping", "choice", "number", "text"]:

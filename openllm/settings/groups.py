@@ -4,13 +4,15 @@ import codecs
 from typing import Annotated, Any, Literal, Self
 
 import webencodings
-from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, PlainSerializer, PositiveFloat
 
 from openllm.settings.declaration import section
 
 DEFAULT_DATA = "lemms/openllm-training-data"
 SIZES = ("small", "medium", "large")
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names or [])]
+# Stored as release 1.0 stored it, unless there are several.
+OneOrMore = Annotated[Names, PlainSerializer(lambda names: list(names) if len(names) > 1 else next(iter(names), None))]
 
 base_ = section("Base")
 scratch = section("New model", base="scratch")
@@ -25,6 +27,8 @@ method_ = section("Method")
 freeze = section("Method", method="freeze")
 lora = section("Method", method="lora")
 training = section("Training")
+galore = section("Training", optimizer="galore")
+badam = section("Training", optimizer="badam")
 saving = section("Saving and publishing")
 hardware = section("Hardware")
 command_line = section("Command line only")
@@ -51,9 +55,13 @@ class ModelSettings(SharedSettings):
         "small", "small, medium, large, OWNER/NAME[@REVISION], a folder, scratch or demo", min_length=1, opens="model"
     )
     tokenizer: str | None = base_(None, "Another repo or folder to take the tokenizer from", opens="model")
-    add_tokens: int = base_(0, "Pieces to learn from the data and add to an OpenLLM base's vocabulary", ge=0, le=10**6)
-    rope_scaling: Literal["none", "linear", "yarn"] = base_("none", "Stretch a base's rotary positions")
+    add_tokens: int = base_(0, "Tokens to learn from the data and add to the base's vocabulary", ge=0, le=10**6)
+    add_layers: int = base_(0, "New layers to spread through the base; only they train (LLaMA-Pro)", ge=0)
+    rope_scaling: Literal["none", "linear", "yarn", "dynamic"] = base_("none", "Stretch a base's rotary positions")
     rope_factor: float = base_(2.0, "How many times longer RoPE scaling makes the context", gt=1)
+    shift_attention: bool = base_(False, "Train with attention in shifted groups, for long sequences (LongLoRA)")
+    train_vision: bool = base_(False, "Train a vision-language base's vision tower too")
+    whole_images: bool = base_(False, "Show each image once, and not in tiles as well: far quicker, with less detail")
 
     size: Literal["small", "medium", "large"] = scratch("small", "The shape of a new model")
     vocab_size: int = scratch(32_000, "Tokens of a new tokenizer; fewer if the text supports no more", ge=300, le=10**6)
@@ -65,6 +73,7 @@ class ModelSettings(SharedSettings):
     method: Literal["full", "freeze", "lora"] = method_("full", "Train every weight, some layers, or an adapter")
     train_layers: int = freeze(2, "Train this many of the last layers", ge=1)
     train_modules: Names = freeze((), "Train the modules with these names instead, such as mlp or ln_f")
+    extra_modules: Names = freeze((), "Train the modules with these names as well, such as embed_tokens or lm_head")
     lora_rank: int = lora(16, "Rank of the adapter", ge=1)
     lora_alpha: float = lora(32, "The adapter's output is scaled by alpha over the rank", gt=0)
     lora_dropout: float = lora(0.0, "Dropout on the adapter's input", ge=0, lt=1)
@@ -72,16 +81,22 @@ class ModelSettings(SharedSettings):
     lora_embeddings: bool = lora(False, "Train the token embeddings and the output layer too")
     rslora: bool = lora(False, "Scale by alpha over the square root of the rank (rsLoRA)")
     dora: bool = lora(False, "Learn each weight's magnitude apart from its direction (DoRA)")
-    adapter: str | None = lora(None, "An earlier adapter to train further; it keeps its own shape", opens="model")
+    adapter: OneOrMore = lora(
+        (), "Earlier adapters: the last trains further, in its own shape, and the others are folded in", opens="model"
+    )
+    new_adapter: bool = lora(False, "Fold in the last --adapter too, and start a new one on top")
     merge: bool = lora(False, "Publish the merged model in place of the adapter")
     quantize: Literal["none", "8bit", "4bit"] = lora("none", "Hold the frozen base in fewer bits")
     neftune_alpha: float = method_(0.0, "Strength of the noise on the embeddings (NEFTune); 5 is usual", ge=0)
 
     dropout: float = training(0.0, "Dropout in the model", ge=0, lt=1)
     device: str = hardware("auto", "auto, cpu, mps, cuda or cuda:N", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16"] = hardware(
-        "auto", "auto is bf16 or else fp16 on CUDA, and fp32 elsewhere; fastest also takes bf16 on a CPU that has it"
+    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16", "pure-bf16"] = hardware(
+        "auto",
+        "auto is bf16 or else fp16 on CUDA, and fp32 elsewhere; fastest also takes bf16 on a CPU that has it; "
+        "pure-bf16 holds the weights and the optimizer's state in bf16 too",
     )
+    upcast_norms: bool = section("Hardware", precision="pure-bf16")(False, "Keep the norms' weights in fp32")
     gradient_checkpointing: bool = hardware(False, "Recompute activations: less memory, more time")
     compile: Literal["auto", "on", "off"] = hardware("auto", "auto compiles the layers for long runs on CUDA")
     parallel: Literal["ddp", "fsdp"] = hardware("ddp", "With several processes, copy the model to each or shard it")
@@ -91,6 +106,10 @@ class ModelSettings(SharedSettings):
     @property
     def is_new(self) -> bool:
         return self.base == "scratch"
+
+    @property
+    def folded_adapters(self) -> tuple[str, ...]:
+        return self.adapter if self.new_adapter else self.adapter[:-1]
 
 
 class DataSettings(SharedSettings):
@@ -115,6 +134,7 @@ class DataSettings(SharedSettings):
     )
     prompt_column: str | None = pairs(None, "The column of prompts, which are read but not scored")
     response_column: str | None = pairs(None, "The column of responses, which are scored")
+    image_column: str | None = pairs(None, "The column of images, or of their paths, for a vision-language base")
     chat_template: bool = pairs(False, "Render pairs, or a messages column, with the tokenizer's chat template")
     special_tokens: Literal["text", "parse"] = pairs(
         "text", "Whether a marker such as <|im_start|> in plain text is spelled out, or is that token"
@@ -163,7 +183,19 @@ class ObjectiveSettings(DataSettings):
 
 
 class OptimizerSettings(SharedSettings):
-    optimizer: Literal["adamw", "adafactor"] = training("adamw", "adafactor keeps almost no state, to save memory")
+    optimizer: Literal["adamw", "adafactor", "galore", "badam"] = training(
+        "adamw", "adafactor, galore and badam keep less state, to save memory; badam keeps fewer gradients too"
+    )
+    galore_rank: int = galore(16, "Rank to which GaLore projects each gradient", ge=1)
+    galore_interval: int = galore(200, "Steps between new projections", ge=1)
+    galore_scale: float = galore(2.0, "Factor on the projected update", gt=0)
+    galore_targets: Names = galore((), "Names of the modules to project; by default every matrix in the layers")
+    badam_mode: Literal["layer", "ratio"] = badam("layer", "Train a layer at a time, or a part of every matrix")
+    badam_order: Literal["ascending", "descending", "random", "fixed"] = badam(
+        "ascending", "The order of the layers; fixed stays with the first"
+    )
+    badam_interval: int | None = badam(None, "Steps on each block; by default 50, or fewer to reach every block", ge=1)
+    badam_ratio: float = badam(0.05, "Share of each matrix that trains at a time, in the mode ratio", gt=0, le=1)
     weight_decay: float = training(0.01, "Decay, on matrices only", ge=0)
     clip: float = training(1.0, "Largest gradient norm; 0 turns clipping off", ge=0)
     loraplus_ratio: float = lora(1.0, "Learning rate of the B matrices over that of the A matrices (LoRA+)", gt=0)

@@ -3,9 +3,10 @@
 import datetime
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from openllm.messages import Message, UserError, explain
 
 T = TypeVar("T")
 IS_ALONE = ContextVar("is_alone", default=False)
+PIECE_BYTES = 2**26
 PATIENCE = datetime.timedelta(hours=1)  # the main process may be downloading or saving a large model
 
 
@@ -91,13 +93,16 @@ def replicate(model: nn.Module, skips_weights: bool) -> nn.Module:
     )
 
 
-def shard(model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
-    """Moves the model to the device a layer at a time. The tied embedding stays with the root."""
+def shard(model: nn.Module, layers: list[nn.Module], device: torch.device, frozen_dtype: torch.dtype) -> None:
+    """A layer at a time is widened, and cut down to this process's share. The tied embedding stays with the root."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(device.type, (size(),))
     for module in (*layers, model):
+        for weight in module.parameters():
+            if not is_sharded(weight):
+                weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
 
@@ -113,10 +118,18 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def on_main(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Whole and on the CPU in the main process, and nothing elsewhere."""
-    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu() for name, tensor in gathered if rank() == 0}
+def send_file(sender: int, source: Path | None, target: Path) -> None:
+    """From one process's disk to the main one's, in pieces. Every process calls this."""
+    piece: list[Any] = [True]
+    if rank() == sender and source:
+        with source.open("rb") as file:
+            while piece[0]:
+                distributed.send_object_list(piece := [file.read(PIECE_BYTES)], 0, device=torch.device("cpu"))
+    elif rank() == 0:
+        with target.open("wb") as copy:
+            while piece[0]:
+                distributed.recv_object_list(piece, sender, device=torch.device("cpu"))
+                copy.write(piece[0])
 
 
 def laid_out_like(tensor: Tensor, weight: Any) -> Tensor:

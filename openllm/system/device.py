@@ -9,7 +9,7 @@ import torch
 from openllm.messages import Message, UserError, first_line, warn, wording
 from openllm.system import machine
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "pure-bf16": torch.bfloat16}
 
 
 def cuda_fault() -> str | None:
@@ -67,7 +67,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "bf16" and not has_bf16(device):
+    if precision.endswith("bf16") and not has_bf16(device):
         raise UserError(
             "This {type} has no bf16 in hardware, so it would crawl. Use --precision auto.", type=device.type.upper()
         )

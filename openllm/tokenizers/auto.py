@@ -41,6 +41,8 @@ class AutoTokenizer:
         if inner.eos_token is None:
             inner.add_special_tokens({"eos_token": inner.sep_token or inner.bos_token or NEW_EOS})
             caveat("The tokenizer has no EOS token, so documents end with {eos_token}.", eos_token=inner.eos_token)
+        # A processor's template is kept apart from its tokenizer's.
+        inner.chat_template = holder.json("chat_template.json").get("chat_template", inner.chat_template)
         self.inner, self.size, self.has_chat_template = inner, len(inner), bool(inner.chat_template)
         self.eos: int = inner.eos_token_id
         # Without a BOS, EOS opens a document too, so that its first token is scored.

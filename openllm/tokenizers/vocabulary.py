@@ -7,7 +7,7 @@ from typing import Any
 import sentencepiece
 
 from openllm.messages import UserError, caveat, first_line
-from openllm.tokenizers.pieces import NORMAL, ModelProto, PieceTokenizer
+from openllm.tokenizers.pieces import NORMAL, SPACE, ModelProto, PieceTokenizer
 
 SAMPLE_CHARACTERS = 20 * 10**6
 LONGEST_LINE = 2000
@@ -70,14 +70,23 @@ def extended_tokenizer(base: PieceTokenizer, texts: list[str], count: int) -> Pi
         if len(added) < count and candidate.type == NORMAL and piece not in known and reachable:
             added.append(piece)
             known.add(piece)
-    if len(added) < count:
-        caveat(
-            "The text supports {count:,} new tokens, not the {asked:,} asked for.",
-            count=len(added),
-            asked=count,
-        )
+    note_shortfall(len(added), count)
     lowest = min(piece.score for piece in proto.pieces)
     for rank, piece in enumerate(added, 1):
         proto.pieces.add(piece=piece, score=lowest - rank, type=NORMAL)  # every old merge comes first, as it did
     proto.trainer_spec.vocab_size = len(proto.pieces)
     return PieceTokenizer(proto.SerializeToString())
+
+
+def note_shortfall(count: int, asked: int) -> None:
+    if count < asked:
+        caveat("The text supports {count:,} new tokens, not the {asked:,} asked for.", count=count, asked=asked)
+
+
+def spellings(base: PieceTokenizer, extended: PieceTokenizer) -> list[list[int]]:
+    """The old tokens that spell each new one."""
+    proto = ModelProto.FromString(base.model)
+    proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+    speller = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+    pieces = extended.processor.id_to_piece(list(range(base.size, extended.size)))
+    return [speller.encode(piece.replace(SPACE, " ")) for piece in pieces]

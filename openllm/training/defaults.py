@@ -21,6 +21,13 @@ def with_stage(settings: Settings, corpus: Corpus) -> Settings:
     if settings.is_as_first_release and settings.stage == "auto":
         return settings.deriving(stage="sft" if settings.has_pairs else "pretrain")
     kind = corpus.kind()
+    if settings.image_column and not corpus.has_images():
+        raise UserError(
+            "No table in the data has images in a column {column!r}. Correct --image-column.",
+            column=settings.image_column,
+        )
+    if settings.shift_attention and kind not in ("pretrain", "sft"):
+        raise UserError("--shift-attention is for pretraining and supervised training. Leave it out.")
     if kind == "pretrain" and (settings.has_pairs or settings.stage == "sft"):
         raise no_pairs()
     if kind in ("pretrain", "sft") and settings.stage in STAGE_COLUMNS:

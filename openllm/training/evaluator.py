@@ -55,10 +55,11 @@ class Evaluator:
             self.earlier[name] = sampled_set(samples, model)
 
     def score_untouched_base(self, untouched: LanguageModel) -> None:
-        """Before its vocabulary was extended."""
-        encoder = replace(self.held_out.encoder, tokenizer=untouched.tokenizer)
-        sets, passes = {"eval_loss": self.held_out, **self.earlier}, self.objective.passes
-        scores = {name: loss_on(untouched, test_set.encoded_by(encoder), passes) for name, test_set in sets.items()}
+        """Before its vocabulary was extended, or its context."""
+        length = min(self.held_out.encoder.length, untouched.context)
+        encoder = replace(self.held_out.encoder, tokenizer=untouched.tokenizer, length=length)
+        sets = ({"eval_loss": self.held_out} if self.objective.teaches_text else {}) | self.earlier
+        scores = {name: loss_on(untouched, it.encoded_by(encoder), self.objective.passes) for name, it in sets.items()}
         self.scorecard.original = Evaluation(step=0, scores=scores)
 
     def evaluate(self, step: int) -> Evaluation:

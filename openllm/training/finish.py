@@ -4,9 +4,6 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-import safetensors.torch
-import torch
-
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.models.methods.choice import trained_weights
@@ -25,22 +22,17 @@ from openllm.training.assembly import assemble
 from openllm.training.baseline import Baseline
 from openllm.training.evaluator import Evaluator
 from openllm.training.prepare import Prepared
+from openllm.training.tensors import load_weights
 
 
 def model_to_export(prepared: Prepared) -> LanguageModel:
     """The model in memory, unless it is sharded, or held in fewer bits and about to be merged."""
     settings, model = prepared.settings, prepared.learner.model
-    if not model.is_sharded and (export.stays_adapter(model, settings) or not export.needs_reloading(model)):
+    is_merged = settings.method == "lora" and not export.stays_adapter(model, settings)
+    if not model.is_sharded and not (is_merged and export.needs_reloading(model)):
         return model
-    whole = settings.but(quantize="none", precision="fp32")
+    whole = settings.but(quantize="none", precision="fp32", upcast_norms=False)
     return assemble(None if settings.is_new else load_base(whole), whole, prepared.kept)
-
-
-@torch.no_grad()
-def load_trained(model: LanguageModel, path: Path) -> None:
-    with safetensors.safe_open(path, "pt") as stored:
-        for name, weight in trained_weights(model).items():
-            weight.copy_(stored.get_tensor(name))
 
 
 def export_best(
@@ -50,8 +42,9 @@ def export_best(
     assert scorecard.best
     prepared.learner.restart()  # drops the optimizer's state, so that the export never sets the peak
     machine.release_freed_memory()
-    model = model_to_export(prepared)
-    load_trained(model, saved.weights_of(scorecard.best.step))
+    with cluster.alone():  # the other processes have gone
+        model = model_to_export(prepared)
+        load_weights(trained_weights(model), saved.weights_of(scorecard.best.step))
     if model.adapter and not export.stays_adapter(model, settings):
         model.adapter.merge()
     layout: Literal["openllm", "transformers"] = (
@@ -63,6 +56,7 @@ def export_best(
         step=scorecard.best.step,
         is_final=is_final,
         chain=model.origin.chain,
+        takes_images=model.takes_images,
         is_reward_model=settings.stage == "reward",
         last_step=saved.step,
         total_steps=settings.steps,
@@ -112,12 +106,12 @@ def recall_figures(probed: dict[str, Change]) -> dict[str, float]:
 
 def evidence_of(evaluator: Evaluator, probed: dict[str, Change]) -> Evidence:
     scorecard, earlier = evaluator.scorecard, evaluator.earlier.get("retain_loss")
-    base = scorecard.original or scorecard.base
-    assert base and scorecard.best
+    assert scorecard.best
     return Evidence(
-        evaluator.objective.gain(base.scores, scorecard.best.scores),
+        evaluator.objective.gain(scorecard.before, scorecard.best.scores),
         scorecard,
         probed,
+        old_context=evaluator.objective.model.old_context,
         is_earlier_text_sampled=earlier is not None and earlier.is_sampled,
         is_held_out_text_trained_on=evaluator.held_out.is_in_training_text,
         is_held_out_text_limited=not evaluator.held_out.complete,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from openllm.data.stream import Step
+from openllm.data.windows import Pack
 from openllm.messages import UserError, tell, warn
 from openllm.models.kernels.lookup import add_gradient_by_rows
 from openllm.models.methods.choice import trained_weights
@@ -28,13 +29,13 @@ class Learner:
         self.objective, self.settings = objective, settings
         self.model, self.passes = objective.model, objective.passes
         self.weights = trained_weights(self.model)
-        self.run: Any = self.model
-        if cluster.size() > 1 and not self.model.is_sharded:
-            self.run = cluster.replicate(self.model, self.model.may_skip_weights)
-        elif cluster.size() == 1 and self.model.device.type == "cpu":
-            add_gradient_by_rows(self.model.embedding())
         self.objective_at_start = objective.state_dict()
         self.restart()
+        self.run: Any = self.model
+        if cluster.size() > 1 and not self.model.is_sharded:
+            self.run = cluster.replicate(self.model, self.model.may_skip_weights or self.optimizer.skips_weights)
+        elif cluster.size() == 1 and self.model.device.type == "cpu":
+            add_gradient_by_rows(self.model.embedding())
 
     def restart(self) -> None:
         """All but the weights goes back to step 0."""
@@ -47,12 +48,16 @@ class Learner:
             growth_interval=STEPS_TO_DOUBLE_SCALE,
             enabled=self.model.precision == torch.float16,
         )
+        self.optimizer.has_loss_scale = self.scaler.is_enabled()
 
     def step(self, step: Step, learning_rate: float) -> dict[str, Any]:
         """Returns the line for metrics.jsonl, in which a skipped step has no loss."""
         started = time.perf_counter()
         self.optimizer.before_step(self.steps_done)
-        updates = [self._update(it, learning_rate) for it in self.objective.updates(step, self.steps_done)]
+        try:
+            updates = [self._update(it, learning_rate) for it in self.objective.updates(step, self.steps_done)]
+        finally:
+            self.optimizer.after_step()
         figures = {name: statistics.fmean(update[name] for update in updates) for name in updates[0]}
         is_good = all(map(math.isfinite, figures.values()))
         self.steps_done += 1
@@ -69,6 +74,7 @@ class Learner:
         while True:
             losses = self._gradients_that_fit(update.terms)
             self.scaler.unscale_(self.optimizer.inner)
+            self.optimizer.after_backward()
             norm = self.optimizer.step(learning_rate, losses.sum())
             self.scaler.update()
             *values, norm_value = torch.cat([losses, norm[None]]).tolist()  # the one place where the host waits
@@ -94,11 +100,23 @@ class Learner:
             weight = term.weight * cluster.size() if packs else 0
             with self.run.no_sync() if waits else nullcontext():
                 with self.model.autocast():
-                    share = self.run(partial(term.share, packs or term.packs[:1]))
-                self.scaler.scale(share * weight).backward()
+                    share = self.run(partial(self._share, term, packs or term.packs[:1], is_first=at == 0))
+                if share.requires_grad:  # BAdam's block may have had no part in it
+                    self.scaler.scale(share * weight).backward()
             if packs:
                 totals[at] += share.detach()
         return cluster.total(totals)
+
+    def _share(self, term: Term, packs: list[Pack], is_first: bool) -> Tensor:
+        """A router's loss adds its gradient, once, and leaves the objective's value as it is."""
+        try:
+            share, routers = term.share(packs), self.model.router_losses
+            if not (routers and is_first) or self.settings.is_as_first_release:
+                return share
+            balance = torch.stack(routers).sum() / len(term.packs)
+            return share + (balance - balance.detach())
+        finally:
+            self.model.router_losses.clear()
 
     def _gradients_that_fit(self, terms: list[Term]) -> Tensor:
         while True:

@@ -8,7 +8,8 @@ from openllm.data.judging import hold_out
 from openllm.data.stream import Batches
 from openllm.hub.model_files import locate
 from openllm.messages import warn
-from openllm.models.load import check_chat_template, load_base
+from openllm.models.configs import weight_dtype
+from openllm.models.load import check_chat_template, check_takes_images, load_base
 from openllm.models.own_text import Writer
 from openllm.objectives.anchor import Anchored
 from openllm.objectives.interface import objective_of
@@ -19,7 +20,7 @@ from openllm.runs.checkpoint import Checkpoint
 from openllm.runs.fingerprints import Fingerprints, check_unchanged
 from openllm.runs.folder import Record
 from openllm.settings import Settings
-from openllm.settings.flags import MODEL_SETTINGS
+from openllm.settings.flags import MODEL_SETTINGS, names_in
 from openllm.settings.resolved import default_warmup
 from openllm.system import cluster
 from openllm.system.device import choose_device, choose_dtype
@@ -28,6 +29,7 @@ from openllm.training import defaults, length
 from openllm.training.assembly import assemble, compile_if_it_pays, learn_tokenizer, set_up_for_training
 from openllm.training.evaluator import Evaluator
 from openllm.training.learner import Learner
+from openllm.training.optimizers.badam import BAdam
 from openllm.training.pacer import Pacer
 from openllm.training.resources import fitting_passes, fitting_window, has_room_for_head
 from openllm.training.tensors import load_weights, read_tensors
@@ -60,6 +62,7 @@ def prepare(
     settings, fingerprints = pin_models(settings)
     check_unchanged(record.fingerprints, fingerprints)
     base = None if settings.is_new else load_base(settings, device)
+    check_takes_images(base, settings)
     if base:
         cluster.from_main(lambda: export.rehearse(base, settings))
     cluster.from_main(lambda: rehearse_gguf(base, settings))
@@ -78,9 +81,11 @@ def prepare(
     kept = dict(kept or cluster.from_main(lambda: learn_tokenizer(base, corpus, settings)))
     model = assemble(base, settings, kept)
     check_chat_template(model.tokenizer, settings)
+    if settings.add_tokens and base:
+        cluster.from_main(lambda: rehearse_gguf(model, settings))
     set_up_for_training(model, settings, device, batching.seq_len)
     if settings.parallel == "fsdp" and cluster.size() > 1:
-        cluster.shard(model, model.layers(), device)
+        cluster.shard(model, model.layers(), device, weight_dtype(settings, device))
     else:
         model.place(device)
     passes = fitting_passes(model, settings, batching.seq_len)
@@ -104,6 +109,9 @@ def prepare(
     compile_if_it_pays(model, settings, batching)
     learner = Learner(objective, settings)
     settings = length.with_minutes_as_steps(Estimate(settings, learner, batches, evaluator, batching, writer))
+    if isinstance(learner.optimizer, BAdam):
+        settings = learner.settings = settings.deriving(badam_interval=learner.optimizer.interval_for(settings.steps))
+        learner.restart()
     if settings.warmup_steps is None:
         settings = settings.deriving(warmup_steps=default_warmup(settings.steps))
     warn_of_passes(length.passes_over_data(settings.steps, corpus, batches) or 0)
@@ -111,10 +119,13 @@ def prepare(
 
 
 def pin_models(settings: Settings) -> tuple[Settings, Fingerprints]:
-    names = {setting: getattr(settings, setting) for setting in MODEL_SETTINGS}
-    found = {setting: locate(name) for setting, name in names.items() if name not in (None, "scratch")}
-    pinned = settings.but(**{setting: files.name for setting, files in found.items()})
-    return pinned, {setting: files.fingerprints() for setting, files in found.items()}
+    pinned: dict[str, Any] = {}
+    fingerprints: Fingerprints = {}
+    for setting in MODEL_SETTINGS:
+        if found := [locate(name) for name in names_in(settings, setting) if name != "scratch"]:
+            pinned[setting] = [files.name for files in found] if len(found) > 1 else found[0].name
+            fingerprints[setting] = [entry for files in found for entry in files.fingerprints()]
+    return settings.but(**pinned), fingerprints
 
 
 def restore(prepared: Prepared, stored: Checkpoint) -> None:

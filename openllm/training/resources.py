@@ -2,8 +2,9 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
-from openllm.messages import UserError, warn, wording
+from openllm.messages import Message, UsageError, UserError, warn, wording
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.loss import CPU_ROWS
 from openllm.models.methods.choice import trained_weights
@@ -11,12 +12,14 @@ from openllm.models.passes import Passes
 from openllm.results.llama_cpp.in_run import gguf_bytes
 from openllm.runs.checkpoint import RECENT_KEPT
 from openllm.settings import OptimizerSettings, Settings
+from openllm.settings.flags import as_flags
 from openllm.system import cluster
 from openllm.system.device import free_memory_bytes
 from openllm.training.optimizers.interface import Optimizer, make_optimizer
 
 # On a CPU a pass gains no speed beyond the larger of these, and only takes more memory.
 CPU_PASS_TOKENS, CPU_PASS_NUMBERS = 1024, 2**19
+SHORTEST_OFFERED = 128  # tokens
 
 
 def trained_bytes(model: LanguageModel) -> int:
@@ -54,8 +57,8 @@ def fitting_passes(model: LanguageModel, settings: Settings, length: int) -> Pas
     free = free_memory_bytes(device)
     if (needed := fixed + per_sequence) > free:
         raise UserError(
-            "This run needs about {needed} more memory, and {free} is free. Lower --seq-len, or use "
-            "--gradient-checkpointing, --optimizer adafactor, --method lora or a smaller base.",
+            "This run needs about {needed} more memory, and {free} is free. {cure}",
+            cure=cheapest_cure(model, settings, length, free),
             needed=wording.size(needed),
             free=wording.size(max(free, 0)),
         )
@@ -73,6 +76,32 @@ def fitting_passes(model: LanguageModel, settings: Settings, length: int) -> Pas
             wanted=wanted,
         )
     return Passes(length, size)
+
+
+def cheapest_cure(model: LanguageModel, settings: Settings, length: int, free: int) -> Message:
+    """The first of these that would fit. They come in the order of what they cost in the result."""
+    recompute = {"gradient_checkpointing": True}
+    whole_model = [{"optimizer": "adafactor"}, {"optimizer": "badam"}, {"method": "lora", "optimizer": "adamw"}]
+    tried: list[dict[str, Any]] = [recompute]
+    if settings.method != "lora":
+        tried += [change | also for change in whole_model for also in ({}, recompute)]
+    shorter = [length >> halvings for halvings in range(1, 8) if length >> halvings >= SHORTEST_OFFERED]
+    for change in [*tried, *(tried[-1] | {"seq_len": it} for it in shorter)]:
+        try:
+            changed = settings.but(**change)
+        except UsageError:
+            continue
+        fixed = fixed_bytes(model, changed) if changed.method == settings.method else lora_bytes(model, changed)
+        if fixed + sequence_bytes(model, changed, change.get("seq_len", length)) <= free:
+            flags = as_flags({name: it for name, it in change.items() if it != getattr(settings, name)})
+            return Message("It would fit with {flags}.", flags=Message(" ".join(flags)))
+    return Message("Choose a smaller base, or --method lora with --quantize 4bit.")
+
+
+def lora_bytes(model: LanguageModel, settings: Settings) -> int:
+    """As `fixed_bytes`, for an adapter that is not there yet."""
+    sides = sum(sum(weight.shape) for layer in model.layers() for weight in layer.parameters() if weight.dim() > 1)
+    return 16 * settings.lora_rank * sides + 4 * CPU_ROWS * len(model.embedding().weight)
 
 
 def fitting_window(model: LanguageModel, settings: OptimizerSettings, trained: int) -> int:

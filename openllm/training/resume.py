@@ -110,7 +110,7 @@ def fetch_run(run: Run, repo_id: str) -> None:
     if os.environ.get(hosting.HOSTED):  # where a path from the Hub must never be opened
         settings = find_local_data(run, settings, record, trusts_paths=False)
         hosting.confine(settings, models=[], data=[run.uploads])
-        record.local_data = [name for _, name in hosting.names_in(settings) if os.path.isabs(name)]
+        record.local_data = [name for _, name in hosting.named_things(settings) if os.path.isabs(name)]
     run.save(settings, record)
 
 

@@ -1,10 +1,8 @@
 """When a run saves, and what goes into its checkpoint."""
 
-import shutil
 import time
-from collections.abc import Mapping
-
-from torch import Tensor
+from contextlib import nullcontext
+from typing import Any
 
 from openllm.messages import tell
 from openllm.runs import checkpoint, lifecycle
@@ -38,28 +36,26 @@ class Saver:
         in_doubt = learner.bad_steps and not self.prepared.evaluator.has_evaluated(learner.steps_done)
         if in_doubt or learner.steps_done == (self.latest.step if self.latest else 0):
             return
-        tensors: dict[str, Mapping[str, Tensor]] = {
-            checkpoint.WEIGHTS: learner.weights,
-            checkpoint.OPTIMIZER: learner.optimizer.tensors(),
-        }
-        gathered = {name: cluster.on_main(content) for name, content in tensors.items()}
-        self.latest, self.saved_at = cluster.from_main(lambda: self._write(gathered)), time.monotonic()
+        state = {name: owner.state_dict() for name, owner in self.prepared.owners_of_state().items()}
+        with checkpoint.writing(self.run, state, self.prepared.kept) if self.run else nullcontext() as own:
+            draft = cluster.from_main(lambda: own)
+            assert draft
+            write_tensors(draft / checkpoint.WEIGHTS, learner.weights)
+            write_tensors(draft / checkpoint.OPTIMIZER, learner.optimizer.tensors())
+            # Every new best is saved at once, so the checkpoint before holds its weights.
+            best = self.prepared.evaluator.scorecard.best
+            if self.run and best and best.step < learner.steps_done and self.latest:
+                checkpoint.copy_tensors(self.latest.weights_of(best.step), draft / checkpoint.BEST)
+        self.latest, self.saved_at = cluster.from_main(lambda: self._announce(state)), time.monotonic()
 
     def finish_uploads(self) -> None:
         if self.uploader:
             self.uploader.close()
 
-    def _write(self, tensors: dict[str, dict[str, Tensor]]) -> Checkpoint:
-        run, prepared, best = self.run, self.prepared, self.prepared.evaluator.scorecard.best
+    def _announce(self, state: dict[str, Any]) -> Checkpoint:
+        run, best = self.run, self.prepared.evaluator.scorecard.best
         assert run
-        state = {name: owner.state_dict() for name, owner in prepared.owners_of_state().items()}
-        saved = Checkpoint(checkpoint.folder_for(run, prepared.learner.steps_done), state)
-        with checkpoint.writing(run, state, prepared.kept) as draft:
-            for name, content in tensors.items():
-                write_tensors(draft / name, content)
-            # Every new best is saved at once, so the checkpoint before holds its weights.
-            if best and best.step < saved.step and self.latest:
-                shutil.copyfile(self.latest.weights_of(best.step), draft / checkpoint.BEST)
+        saved = Checkpoint(checkpoint.folder_for(run, self.prepared.learner.steps_done), state)
         tell("Saved checkpoint {name}.", name=saved.path.name)
         lifecycle.note_checkpoint(run)
         if self.uploader:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from openllm.data import images
 from openllm.data.tokens import Turn
 from openllm.messages import UserError
 from openllm.models.generate import Sampling, continuation
 from openllm.models.interface import LanguageModel
-from openllm.models.load import check_chat_template, load_base
-from openllm.models.methods.choice import apply_method, trained_weights
+from openllm.models.load import check_chat_template, check_takes_images, load_base
+from openllm.models.methods.choice import apply_method, fold_in_adapters, trained_weights
 from openllm.runs import checkpoint
 from openllm.runs.folder import Run
 from openllm.settings import Settings
@@ -22,14 +23,19 @@ def load_for_use(settings: Settings) -> LanguageModel:
     make_base_if_named(settings)
     model = load_base(settings, device)
     check_chat_template(model.tokenizer, settings)
+    check_takes_images(model, settings)
     if settings.adapter:
+        fold_in_adapters(model, settings)
         apply_method(model, settings)
     return model.place(device)
 
 
 def load_latest(run: Run, device_name: str) -> LanguageModel:
     """As the run's latest checkpoint has it. The run may be in progress, so nothing in its folder is touched."""
-    settings, device = run.settings().but(trust_remote_code=False, precision="fp32"), choose_device(device_name)
+    settings, device = (
+        run.settings().but(trust_remote_code=False, precision="fp32", upcast_norms=False),
+        choose_device(device_name),
+    )
     base = None if settings.is_new else load_base(settings, device)
     if not (saved := checkpoint.folders(run)):
         raise UserError("This run has no checkpoint yet. Try again once it has saved one.")
@@ -41,4 +47,9 @@ def load_latest(run: Run, device_name: str) -> LanguageModel:
 def response(
     model: LanguageModel, settings: Settings, prompt: str | list[Turn], sampling: Sampling, image: str | None = None
 ) -> Iterator[str]:
-    return continuation(model, model.encoder(settings).prompt_ids(prompt), sampling)
+    with model.showing([images.keep_file(image)] if image else ()):
+        if image:
+            prompt = images.with_marks(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}], 1)
+            if sum(turn["content"].count(images.MARK) for turn in prompt) != 1:
+                raise UserError("There is one image, so write {mark} once at most.", mark=images.MARK)
+        yield from continuation(model, model.encoder(settings).prompt_ids(prompt), sampling)

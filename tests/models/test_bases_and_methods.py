@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -120,15 +121,20 @@ def test_gradients_pass_through_a_4_bit_base_that_has_been_evaluated(families):
 
 
 @pytest.mark.parametrize(
-    ("flags", "part"), [(["--train-layers", 1], ".layers.1."), (["--train-modules", "mlp"], ".mlp.")]
+    ("flags", "parts"),
+    [
+        (["--train-layers", 1], [".layers.1."]),
+        (["--train-modules", "mlp"], [".mlp."]),
+        (["--train-layers", 1, "--extra-modules", "embed_tokens", "model.norm"], [".layers.1.", "embed", "model.norm"]),
+    ],
 )
-def test_freeze_changes_only_what_it_names(train, families, flags, part):
+def test_freeze_changes_only_what_it_names(train, families, flags, parts):
     train(families("llama"), "--method", "freeze", *flags)
     before, after = (
         safetensors.torch.load_file(Path(it) / "model.safetensors") for it in (families("llama"), "run/model")
     )
     assert {name for name in before if not torch.equal(before[name], after[name])} == {
-        name for name in before if part in name
+        name for name in before if any(part in name for part in parts)
     }
 
 
@@ -149,6 +155,51 @@ def test_adapters_train_further_and_merge_in_order(cli, train, families, family)
     )
     other = families("llama" if family == "gpt2" else "gpt2")
     assert "does not fit" in cli.fails("merge", "--base", other, "--adapter", "first/model", "--output", "wrong")
+
+
+def test_a_new_adapter_starts_on_top_of_earlier_ones(cli, train, families, held_out):
+    llama = families("llama")
+    for name in ("first", "second"):
+        train(llama, "--method", "lora", "--lora-targets", "q_proj", "--seed", len(name), output=name)
+    cli("merge", "--base", llama, "--adapter", "first/model", "second/model", "--output", "merged")
+    stack = ["--method", "lora", "--adapter", "first/model", "second/model", "--lora-targets", "up_proj"]
+    for flags, part in (([], "q_proj"), (["--new-adapter"], "up_proj")):
+        done = train(llama, *stack, *flags, output=part)
+        assert done["base_eval_loss"] == pytest.approx(fixtures.plain_loss(Path("merged"), held_out), abs=1e-4)
+        assert done["eval_loss"] == pytest.approx(fixtures.plain_loss(Path(part, "model"), held_out), abs=1e-4)
+        trained = safetensors.torch.load_file(max(Path(part).glob("checkpoints/*/weights.safetensors")))
+        assert all(part in name for name in trained)
+    assert read("first/config.json")["adapter"] is None
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3"])
+@pytest.mark.parametrize("kind", ["more tokens", "saved ends", "adapted embedding"])
+def test_another_programs_adapter_merges_as_peft_runs_it(cli, families, family, kind):
+    import peft
+
+    model, tokenizer = (
+        fixtures.plain_model(families(family)),
+        transformers.AutoTokenizer.from_pretrained(families(family)),
+    )
+    embedding, attention = ("wte", "c_attn") if family == "gpt2" else ("embed_tokens", "q_proj")
+    options = {"target_modules": [attention] + [embedding] * (kind == "adapted embedding")}
+    if kind == "more tokens":
+        tokenizer.add_tokens(["<berth>", "<tide>"])
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    if kind == "saved ends":
+        options["modules_to_save"] = [embedding, "lm_head"]
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **options))
+        for weight in model.parameters():
+            weight.data += weight.requires_grad * torch.randn_like(weight) / 10
+        model.save_pretrained("adapter")
+        tokenizer.save_pretrained("adapter")
+        cli("merge", "--base", families(family), "--adapter", "adapter", "--output", "merged")
+    ids = torch.arange(len(tokenizer) - 30, len(tokenizer))[None]
+    torch.testing.assert_close(
+        fixtures.plain_model(Path("merged"))(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4
+    )
+    assert len(transformers.AutoTokenizer.from_pretrained("merged")) == len(tokenizer)
 
 
 def test_each_lora_variant_does_what_it_says(cli, job, families):
@@ -243,13 +294,6 @@ def test_a_tokenizer_named_apart_may_lack_special_tokens(cli, train, families, s
     )
 
 
-@pytest.mark.parametrize("kind", ["linear", "yarn"])
-def test_rope_scaling_lengthens_the_context(train, families, held_out, kind):
-    done = train(families("llama"), "--rope-scaling", kind, "--seq-len", 128)
-    assert read("run/model/config.json")["rope_parameters"]["rope_type"] == kind
-    assert fixtures.plain_loss(Path("run/model"), held_out, 128) == pytest.approx(done["eval_loss"], abs=1e-4)
-
-
 def test_added_tokens_spell_a_new_script_and_keep_the_old_ids(cli, base, tmp_path):
     words = [
         "мороз",
@@ -319,7 +363,16 @@ def test_remote_code_runs_only_on_the_flag(cli, families, job):
         ("bert", [], "reads ahead"),
         ("gpt2", ["--rope-scaling", "linear"], "rotary"),
         ("gpt2", ["--seq-len", 128], "context of 64"),
-        ("llama", ["--add-tokens", 10], "SentencePiece"),
+        ("mamba", ["--method", "lora", "--lora-targets", "dt_proj"], "Choose --lora-targets from in_proj, x_proj."),
+        ("mixtral", ["--method", "lora", "--dora"], "Experts take neither"),
+        ("llama", ["--add-layers", 3], "has 2 layers"),
+        ("opt", ["--add-layers", 1], "cannot start by changing nothing"),
+        ("t5-spans", ["--add-layers", 1], "one stack"),
+        ("neox", ["--shift-attention"], "--shift-attention needs"),
+        ("llama", ["--rope-scaling", "dynamic", "--also-gguf"], "Drop --also-gguf"),
+        ("llama", ["--image-column", "image"], "cannot read images"),
+        ("llama", ["--method", "freeze", "--extra-modules", "wte"], "Choose --extra-modules from"),
+        ("llama", ["--optimizer", "galore", "--galore-targets", "c_fc"], "Choose --galore-targets from"),
         ("llama", ["--method", "lora", "--lora-targets", "q_proj", "c_attn"], "no module 'c_attn'"),
         ("llama", ["--method", "freeze", "--train-layers", 3], "has 2 layers"),
         ("gpt2", ["--method", "lora", "--lora-targets", "wte"], "--lora-embeddings"),

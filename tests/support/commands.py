@@ -122,3 +122,19 @@ def die_at(cli, monkeypatch, step, *arguments):
 
 def throw():
     raise Killed
+
+
+def assert_same(run, other):
+    assert losses(run) == losses(other) and last_weights(run) == last_weights(other)
+    [ours], [theirs] = (list(Path(it).glob("model/*.safetensors")) for it in (run, other))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def train_twice(cli, monkeypatch, step, *flags):
+    """As `unbroken`, and as `run` with a kill at that step, which must change nothing. Returns the status."""
+    done = cli("train", *flags, "--output", "unbroken")
+    die_at(cli, monkeypatch, step, "train", *flags, "--output", "run")
+    assert list(Path("run/checkpoints").glob("step-*"))
+    cli("resume", "run")
+    assert_same("run", "unbroken")
+    return done

@@ -104,7 +104,21 @@ def transformers_base(folder, family):
         "num_key_value_heads": 1,
     }
     rotary |= {"max_position_embeddings": CONTEXT, "initializer_range": 0.1, **ids}
+    heads = rotary | {"head_dim": 16, "pad_token_id": None}
+    experts = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
     config = {
+        "qwen2": lambda: tf.Qwen2Config(**rotary),
+        "qwen3": lambda: tf.Qwen3Config(**heads),
+        "mistral": lambda: tf.MistralConfig(**rotary, sliding_window=16),
+        "gemma3": lambda: tf.Gemma3TextConfig(
+            **heads, sliding_window=16, layer_types=["sliding_attention", "full_attention"]
+        ),
+        "phi3": lambda: tf.Phi3Config(**rotary, pad_token_id=None),
+        "neox": lambda: tf.GPTNeoXConfig(**rotary),
+        "mixtral": lambda: tf.MixtralConfig(**rotary, **experts, num_local_experts=4),
+        "qwen3-moe": lambda: tf.Qwen3MoeConfig(**heads, moe_intermediate_size=16, num_experts=4, num_experts_per_tok=2),
+        "mamba": lambda: tf.MambaConfig(hidden_size=32, num_hidden_layers=2, state_size=4, **ids),
+        "opt": lambda: tf.OPTConfig(**rotary, ffn_dim=64, do_layer_norm_before=False),
         "gpt2": lambda: tf.GPT2Config(
             n_embd=64, n_layer=2, n_head=2, n_positions=CONTEXT, initializer_range=0.1, **ids
         ),
@@ -115,12 +129,16 @@ def transformers_base(folder, family):
         "t5": lambda: tf.T5Config(
             d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=2, decoder_start_token_id=0, **ids
         ),
-    }[family]()
+    }[family.removesuffix("-spans")]()
+    config.vocab_size += 20 * (family in ("t5-spans", "qwen2"))  # whose tokenizers have more
     torch.manual_seed(0)
-    (tf.AutoModelForSeq2SeqLM if family == "t5" else tf.AutoModelForCausalLM).from_config(config).save_pretrained(
-        folder
-    )
-    byte_tokenizer(bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+    (tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM).from_config(
+        config
+    ).save_pretrained(folder)
+    tokenizer = byte_tokenizer(bos_token="<s>", eos_token="</s>")
+    if family == "t5-spans":
+        tokenizer.add_special_tokens({"extra_special_tokens": [f"<extra_id_{at}>" for at in range(20)]})
+    tokenizer.save_pretrained(folder)
     (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     return folder
 

@@ -1,8 +1,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.support import fixtures
+from tests.support import fixtures, tiny_models
 from tests.support.commands import metrics, status, wait_for_step
 
 
@@ -48,5 +49,47 @@ def test_both_engines_match_one_process_through_stops_and_other_numbers_of_proce
             done["eval_loss"], abs=1e-4
         )
         step = done["current_step"]
+        shards = list(Path(f"run/checkpoints/step-{step:08d}").glob("optimizer*"))
+        assert len(shards) == (2 if "fsdp" in arguments else 1)
     cli("resume", "run")
     assert status("run")["status"] == "Completed" and curve("run") == pytest.approx(curve("alone"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--stage", "dpo", "--parallel", "fsdp"],
+        ["--stage", "kto", "--optimizer", "badam"],
+        ["--stage", "reward", "--method", "lora"],
+        ["--anchor", 1, "--parallel", "fsdp"],
+    ],
+)
+def test_every_objective_gives_one_curve_in_one_process_and_in_two(cli, notes_text, flags):
+    rows = [
+        {"prompt": text[:30], "chosen": " yes", "rejected": " no", "completion": text[30:50], "label": at % 2}
+        for at, text in enumerate(notes_text[:80])
+    ]
+    data = fixtures.write_rows(Path("rows.jsonl"), rows if "--stage" in flags else notes_text[:80])
+    base = tiny_models.save_model("llama", dtype=torch.bfloat16)
+    flags = [
+        "train",
+        "--base",
+        base,
+        "--data",
+        data,
+        "--steps",
+        4,
+        "--eval-every",
+        2,
+        "--seq-len",
+        64,
+        "--batch-size",
+        2,
+        "--learning-rate",
+        1e-3,
+        *flags,
+    ]
+    cli(*flags, "--accumulation", 2, "--output", "alone")
+    process = cli.spawn(*flags, "--accumulation", 1, "--output", "run", launcher=processes(2), GLOO_SOCKET_IFNAME="lo")
+    assert process.wait() == 0, process.log.read_text()
+    assert curve("run") == pytest.approx(curve("alone"), abs=1e-3)

@@ -9,13 +9,15 @@ import pytest
 from openllm.runs import checkpoint, lifecycle
 from openllm.runs.folder import Run
 from tests.support import fixtures
-from tests.support.commands import die_at, last_weights, losses, metrics, read, status, wait_for, wait_for_step
-
-
-def assert_same(run, other):
-    assert losses(run) == losses(other) and last_weights(run) == last_weights(other)
-    [ours], [theirs] = (list(Path(it).glob("model/*.safetensors")) for it in (run, other))
-    assert ours.read_bytes() == theirs.read_bytes()
+from tests.support.commands import (
+    assert_same,
+    die_at,
+    metrics,
+    read,
+    status,
+    wait_for,
+    wait_for_step,
+)
 
 
 def test_kill_9_at_any_moment_changes_nothing(cli, job):

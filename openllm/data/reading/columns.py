@@ -11,7 +11,9 @@ from typing import Any
 from openllm.data.passages import Passage, cut
 from openllm.data.reading import dialogues, limits
 from openllm.data.reading.cells import BrokenRowError, normalise, text_of, value_of
+from openllm.data.reading.files import DataFile
 from openllm.data.reading.limits import check_row_size
+from openllm.data.reading.pictured import Pictured
 from openllm.messages import Message, UserError
 from openllm.settings import DataSettings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
@@ -54,6 +56,7 @@ class Reading:
         settings = self.settings
         templated = (name for key in settings.row_formats for name in key.split(","))
         named = [settings.text_column, settings.prompt_column, settings.response_column, *templated]
+        named.append(settings.image_column)
         if settings.chat_template:
             named += dialogues.CONVERSATION_COLUMNS
         if self.stage in STAGE_COLUMNS:
@@ -219,7 +222,20 @@ def as_text(table: Table, text_column: str) -> Renderer:
     return lambda row: [Passage(text_of(row, candidates[0]))]
 
 
-def from_rows(name: str, unit: str, rows: Iterable[Row], reading: Reading, skipped: Counter[str]) -> Iterator[Passage]:
+def with_images(table: Table, reading: Reading, file: DataFile | None) -> Renderer:
+    """A table without the images' column is read as any other."""
+    column = reading.settings.image_column
+    if not column or not table.has(column):
+        return choose_renderer(table, reading)
+    rest = [
+        (at, {name: it for name, it in row.items() if normalise(name) != normalise(column)}) for at, row in table.sample
+    ]
+    return partial(Pictured(column, file).passages, choose_renderer(Table(table.name, rest), reading))
+
+
+def from_rows(
+    name: str, unit: str, rows: Iterable[Row], reading: Reading, skipped: Counter[str], file: DataFile | None = None
+) -> Iterator[Passage]:
     """`unit` is what the rows' numbers count: "line" or "row"."""
     rows, sample, characters = iter(rows), [], 0
     for number, row in rows:
@@ -232,7 +248,7 @@ def from_rows(name: str, unit: str, rows: Iterable[Row], reading: Reading, skipp
             break
     if not sample:
         return
-    render, size = choose_renderer(Table(name, sample), reading), reading.passage_size
+    render, size = with_images(Table(name, sample), reading, file), reading.passage_size
     for number, row in itertools.chain(sample, rows):
         try:
             passages = render(row)

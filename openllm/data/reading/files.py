@@ -11,7 +11,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -65,6 +65,8 @@ class DataFile:
     is_found: bool = False  # in a folder or an archive, where nobody chose it
     place: str | None = None  # where it, or its archive, lies on this machine
     member: str | None = None  # its name in that archive
+    # The places and members of the images that its rows name, once it has been read.
+    companions: list[tuple[str, str | None]] = field(default_factory=list, compare=False)
 
     @classmethod
     def at(cls, path: Path | str, name: str, is_found: bool = False) -> "DataFile":

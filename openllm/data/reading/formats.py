@@ -46,6 +46,8 @@ def read_file(file: DataFile, reading: Reading, skipped: Skipped) -> Iterator[Pa
 
 def read_by_suffix(file: DataFile, reading: Reading, skipped: Skipped, screen: screening.Screen) -> Iterator[Passage]:
     suffix = file.suffix
+    if suffix in PICTURES and reading.settings.image_column:  # the rows name those that count
+        return iter(())
     if suffix in PICTURES:
         raise SetAsideError(IMAGES)
     if suffix in OTHER_DOCUMENTS:

@@ -10,6 +10,8 @@ ROW_CHARACTERS = 20 * 10**6  # one row of a table; a text file has no such limit
 NESTING = 1000  # lists and objects within each other, in JSON
 MARKUP_BYTES = 100 * 10**6  # the XML of a DOCX file, which is held in memory whole
 SHEET_MEMORY = 10**9  # to open one spreadsheet
+IMAGE_BYTES, IMAGE_PIXELS, IMAGE_RATIO = 50 * 10**6, 64 * 10**6, 100  # one image
+ROW_IMAGES, IMAGE_ROW_CHARACTERS = 8, 20_000  # a row with images is never cut
 
 
 class LimitError(UserError):

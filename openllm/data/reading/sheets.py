@@ -77,7 +77,7 @@ def read_sheets(file: DataFile, reading: Reading, skipped: Skipped) -> Iterator[
                         skipped.note(HIDDEN_SHEETS, name)
                 continue
             rows = delimited_rows(name, as_csv(group), reading.columns, skipped)
-            passages = from_rows(name, "row", rows, reading, skipped)
+            passages = from_rows(name, "row", rows, reading, skipped, file)
             try:
                 first = list(itertools.islice(passages, 1))
             except UserError as refusal:

@@ -119,7 +119,7 @@ def needed_columns(names: list[str], reading: Reading) -> list[str] | None:
     """Other columns may be large, and are needed only to be listed or guessed from."""
     settings = reading.settings
     named = [name for name in names if normalise(name) == normalise(settings.text_column)]
-    return named if named and not (settings.has_pairs or settings.row_formats) else None
+    return named if named and not (settings.has_pairs or settings.row_formats or settings.image_column) else None
 
 
 def parquet_rows(file: DataFile, reading: Reading, row_group: int | None = None) -> Iterator[Row]:
@@ -129,7 +129,12 @@ def parquet_rows(file: DataFile, reading: Reading, row_group: int | None = None)
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
         columns = needed_columns(table.schema_arrow.names, reading)
         groups = None if row_group is None else [row_group]
-        batches = table.iter_batches(batch_size=128, row_groups=groups, columns=columns, use_threads=False)
+        batches = table.iter_batches(
+            batch_size=8 if reading.settings.image_column else 128,
+            row_groups=groups,
+            columns=columns,
+            use_threads=False,
+        )
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
@@ -159,4 +164,4 @@ def read_table(file: DataFile, suffix: str, reading: Reading, skipped: Counter[s
         unit, rows = "row", parquet_rows(file, reading)
     else:
         unit, rows = "row", arrow_rows(file, reading)
-    return from_rows(file.name, unit, rows, reading, skipped)
+    return from_rows(file.name, unit, rows, reading, skipped, file)

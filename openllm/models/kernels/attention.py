@@ -93,6 +93,30 @@ def masked(rows: list[list[int]], device: torch.device, dropout: float) -> Atten
     return attend
 
 
+def shifted(within: Callable[[list[list[int]]], Attend], rows: list[list[int]], group: int) -> Attend:
+    """LongLoRA's: each head attends within groups of tokens, and half of the heads have theirs half a group later.
+
+    Unlike the paper's, the last group does not wrap around to the first, which would show tokens their future.
+    """
+
+    def in_groups(first: int) -> Attend:
+        pieces = []
+        for length in itertools.chain(*rows):
+            cuts = [0, *range(first, length, group), length] if length > group else [0, length]
+            pieces += [[end - start] for start, end in itertools.pairwise(cuts)]
+        return within(pieces)
+
+    plain, later = in_groups(group), in_groups(group // 2)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if key.shape[1] % 2:
+            key, value = (for_each_head(tensor, query.shape[1]) for tensor in (key, value))
+        halves = zip(*(tensor.chunk(2, dim=1) for tensor in (query, key, value)), strict=True)
+        return torch.cat([way(*half) for way, half in zip((plain, later), halves, strict=False)], 1)
+
+    return attend
+
+
 def kernel_for(device: torch.device, head_size: int, dropout: float, compiled: bool = False) -> Kernel:
     if device.type == "cpu" and not compiled:
         return "document-wise"

@@ -3,23 +3,32 @@
 import os
 import pickle
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
 import safetensors.torch
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from openllm.hub.model_files import ModelFiles
 from openllm.messages import Message, UserError, first_line
 from openllm.models.interface import LanguageModel
+from openllm.models.methods.parts import is_named, last, probe_window
 from openllm.models.native.gpt_model import NativeGpt
+from openllm.models.native.model import NativeModel
+from openllm.models.pretrained import PretrainedModel
 from openllm.settings import ModelSettings
 from openllm.system.device import check_room_to_train
+from openllm.system.storage import write_files
+from openllm.tokenizers.auto import AutoTokenizer
 
-PREFIX = "base_model.model."
+PREFIX, CONFIG, EXPERTS = "base_model.model.", "adapter_config.json", "experts"
 # GPT-2's adapters are the same on its Conv1D and on our Linear; peft corrects this flag for either.
 warnings.filterwarnings("ignore", message="fan_in_fan_out is set")
 warnings.filterwarnings("ignore", message=".*a tied layer is part of the adapter")  # which `wrap` refuses
@@ -46,28 +55,53 @@ class Lora:
         config.base_model_name_or_path, config.revision = (name, None) if os.path.isabs(name) else name.split("@")
         config.task_type = "CAUSAL_LM" if model.decoder_start is None else "SEQ_2_SEQ_LM"
         config.fan_in_fan_out = config.fan_in_fan_out or isinstance(model, NativeGpt)
+        if model.takes_images:  # for which peft has no task
+            config.task_type = None
+            write_files(folder, {name: it for name, it in model.origin.model_files.items() if "processor" in name})
         config.inference_mode = True
         config.save_pretrained(folder)
         model.tokenizer.save(folder, model.context)
 
 
-def linear_names(model: LanguageModel) -> list[str]:
-    linear = ((name, it) for name, it in model.network.named_modules() if isinstance(it, nn.Linear | Conv1D))
-    return sorted({name.rpartition(".")[2] for name, module in linear if module is not model.head()})
+def adaptable(model: LanguageModel) -> dict[str, nn.Module]:
+    """The linear layers that the model calls, by their full names. It reads the weights of others directly."""
+    towers = {module for tower in model.towers() for module in tower.modules()}
+    named = dict(model.network.named_modules())
+    linear = {name: it for name, it in named.items() if isinstance(it, nn.Linear | Conv1D) and it not in towers}
+    called = set(map(last, linear)) if isinstance(model, NativeModel) else set()  # whose kernels know peft's layers
+    with ExitStack() as stack, torch.no_grad():
+        for name, module in linear.items():
+            stack.enter_context(
+                module.register_forward_pre_hook(partial(lambda name, *_: called.add(name), last(name)))
+            )
+        model.eval().hidden([[probe_window(model)]])
+    # On a GPU, a state-space mixer's kernel reads its output layer's weights too.
+    fused = {name for name in linear if last(name) == "out_proj" and name.replace("out_proj", "conv1d") in named}
+    return {
+        name: it for name, it in linear.items() if last(name) in called and it is not model.head() and name not in fused
+    }
+
+
+def expert_weights(model: LanguageModel) -> list[str]:
+    """A mixture's experts are one tensor for all, and no layers."""
+    return [name for name, weight in model.network.named_parameters() if weight.dim() == 3 and ".experts." in name]
+
+
+def offered(model: LanguageModel) -> list[str]:
+    return sorted(set(map(last, adaptable(model))) | ({EXPERTS} if expert_weights(model) else set()))
 
 
 def wrap(model: LanguageModel, config: Any) -> Lora:
     # With a task type, peft would expect a transformers model; `save` writes the type for those who load it.
     config.task_type, config.base_model_name_or_path, config.inference_mode = None, None, False
-    ends = model.embedding(), model.head()
+    ends, names = (model.embedding(), model.head()), offered(model)
     try:
         wrapped = peft.get_peft_model(model.network, config)
     except ValueError as error:
-        layers = ", ".join(linear_names(model))
         raise UserError(
             "The adapter does not fit this base ({reason}). Its layers are {layers}.",
             reason=first_line(error),
-            layers=layers,
+            layers=", ".join(names),
         ) from None
     if ends[0].weight is ends[1].weight and ends != (model.embedding(), model.head()):
         raise UserError(
@@ -78,20 +112,39 @@ def wrap(model: LanguageModel, config: Any) -> Lora:
     return lora
 
 
-def create(model: LanguageModel, settings: ModelSettings) -> Lora:
-    names = [name for name, _ in model.network.named_modules()]
+def chosen_targets(model: LanguageModel, settings: ModelSettings) -> tuple[list[str], list[str]]:
+    """The modules, and the experts' weights, by the ends of their names."""
+    names, modules = offered(model), dict(model.network.named_modules())
+    usable = [
+        *adaptable(model),
+        *(name for name, it in modules.items() if isinstance(it, nn.Embedding) or it is model.head()),
+    ]
     for target in settings.lora_targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
+        if target not in names and not any(is_named(name, target) for name in usable):
             raise UserError(
-                "The base has no module {target!r}. Choose --lora-targets from {names}.",
+                "The base has no module {target!r} that LoRA can adapt. Choose --lora-targets from {names}.",
                 target=target,
-                names=", ".join(linear_names(model)),
+                names=", ".join(names),
             )
-    targets = list(settings.lora_targets) or linear_names(model)
-    layers = [it for name, it in model.network.named_modules() if name.endswith(tuple(targets))]
-    sides = sum(it.in_features + it.out_features for it in layers if isinstance(it, nn.Linear))
+    targets = list(settings.lora_targets or names)
+    has_experts = EXPERTS in targets and not settings.is_as_first_release
+    if has_experts and (settings.dora or settings.lora_dropout):
+        raise UserError("Experts take neither --dora nor --lora-dropout. Drop that, or name other --lora-targets.")
+    experts = {f"{EXPERTS}.{last(name)}" for name in expert_weights(model)} if has_experts else set()
+    return [target for target in targets if target != EXPERTS], sorted(experts)
+
+
+def create(model: LanguageModel, settings: ModelSettings, within: Sequence[nn.Module] = ()) -> Lora:
+    """On the whole model but its towers, or else `within` those parts."""
+    targets, experts = chosen_targets(model, settings)
+    modules = dict(model.network.named_modules())
+    if within or model.towers():
+        inside = {it for part in within or model.layers() for it in part.modules()}
+        targets = [name for name, it in modules.items() if it in inside and is_named(name, *targets)]
+        experts = [name for name in expert_weights(model) if experts and modules[name.rpartition(".")[0]] in inside]
+    layers = [it for name, it in modules.items() if is_named(name, *targets) and isinstance(it, nn.Linear)]
     check_room_to_train(
-        settings.lora_rank * sides,
+        settings.lora_rank * sum(it.in_features + it.out_features for it in layers),
         Message("A rank of {lora_rank:,}", lora_rank=settings.lora_rank),
         Message("Lower --lora-rank."),
     )
@@ -100,25 +153,53 @@ def create(model: LanguageModel, settings: ModelSettings) -> Lora:
         lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
         target_modules=targets,
+        target_parameters=experts or None,
         use_rslora=settings.rslora,
         use_dora=settings.dora,
     )
     return wrap(model, config)
 
 
+def fold_in(model: LanguageModel, adapter: ModelFiles) -> None:
+    attach(model, adapter).merge()
+    model.requires_grad_()
+    ours = adapter.lineage()
+    steps, chain = ours.get("steps", model.origin.steps), ours.get("chain", model.origin.chain)
+    model.origin = replace(model.origin, steps=steps, chain=chain, takes_adapters=False)
+
+
+def make_room_at_the_ends(model: LanguageModel, adapter: ModelFiles, weights: dict[str, Tensor]) -> None:
+    """An adapter may have more tokens than its base, or have trained a tied embedding apart from the output layer."""
+    names = [name for name, it in model.network.named_modules() if it in (model.embedding(), model.head())]
+    own = {key: it for key, it in weights.items() if any(key.startswith(f"{PREFIX}{name}.") for name in names)}
+    rows = max((len(it) for key, it in own.items() if it.dim() == 2 and ".lora_" not in key), default=0)
+    if rows > len(model.embedding().weight):
+        model.resize_vocabulary(rows)
+        model.origin.takes_adapters = False
+        if "tokenizer_config.json" in adapter.files:
+            model.tokenizer = AutoTokenizer(adapter, trust_remote_code=False)
+    if rows >= model.tokenizer.size:
+        model.origin.added_tokens = 0  # their embeddings are the adapter's
+    is_apart = any(".lora_" in key for key in own) or (own and adapter.json(CONFIG).get("modules_to_save"))
+    if is_apart and isinstance(model, PretrainedModel) and model.embedding().weight is model.head().weight:
+        model.untie()
+        model.origin.takes_adapters = False
+
+
 def attach(model: LanguageModel, adapter: ModelFiles) -> Lora:
     """Put a stored adapter on the model, ready to be trained further or merged."""
-    config = adapter.json("adapter_config.json")
+    config = adapter.json(CONFIG)
     if config.get("peft_type") != "LORA" or not adapter.first("adapter_model.safetensors", "adapter_model.bin"):
         raise UserError("{name} is not a LoRA adapter. Give a LoRA run's model folder, or its repo.", name=adapter.name)
-    folder = str(adapter.fetch("adapter_config.json"))
-    lora = wrap(model, peft.LoraConfig.from_pretrained(folder))
+    folder = str(adapter.fetch(CONFIG))
     try:
         weights = peft.load_peft_weights(folder, device="cpu")
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
         raise UserError(
             "The weights of {name} are damaged ({reason}). Get them again.", name=adapter.name, reason=first_line(error)
         ) from None
+    make_room_at_the_ends(model, adapter, weights)
+    lora = wrap(model, peft.LoraConfig.from_pretrained(folder))
     try:
         result = peft.set_peft_model_state_dict(lora.wrapped, weights)
         if wrong := [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]:

@@ -9,24 +9,39 @@ from torch import Tensor, nn
 from openllm.hub.model_files import locate
 from openllm.messages import UserError
 from openllm.models.interface import LanguageModel
+from openllm.models.methods.new_layers import add_layers
+from openllm.models.methods.parts import named_modules
 from openllm.settings import ModelSettings
+
+
+def fold_in_adapters(model: LanguageModel, settings: ModelSettings) -> None:
+    for name in settings.folded_adapters:
+        from openllm.models.methods import adapters
+
+        adapters.fold_in(model, locate(name))
 
 
 def apply_method(model: LanguageModel, settings: ModelSettings) -> None:
     """Leaves `requires_grad` on the weights to train."""
-    if settings.method == "freeze":
-        trained = named_modules(model, settings.train_modules) or last_layers(model, settings.train_layers)
-        model.requires_grad_(False)
-        for module in trained:
-            module.requires_grad_()
+    new_layers = add_layers(model, settings.add_layers) if settings.add_layers else []
     if settings.method == "lora":
         from openllm.models.methods import adapters
 
         torch.manual_seed(settings.seed)
-        if settings.adapter:
-            adapters.attach(model, locate(settings.adapter))
+        if settings.adapter and not settings.new_adapter:
+            adapters.attach(model, locate(settings.adapter[-1]))
         else:
-            adapters.create(model, settings)
+            adapters.create(model, settings, within=new_layers)
+    elif settings.method == "freeze" or new_layers:
+        trained = named_modules(model, settings.train_modules, "train_modules")
+        if new_layers and trained:
+            trained = [module for layer in new_layers for module in layer.modules() if module in trained]
+        trained = trained or new_layers or last_layers(model, settings.train_layers)
+        model.requires_grad_(False)
+        for module in trained + named_modules(model, settings.extra_modules, "extra_modules"):
+            module.requires_grad_()
+    for tower in model.towers():
+        tower.requires_grad_(settings.train_vision)
     if model.origin.added_tokens or (settings.method == "lora" and settings.lora_embeddings):
         model.embedding().requires_grad_()
         model.head().requires_grad_()
@@ -42,21 +57,6 @@ def last_layers(model: LanguageModel, count: int) -> list[nn.Module]:
     if count > len(layers):
         raise UserError("The base has {count} layers. Lower --train-layers, or use --method full.", count=len(layers))
     return layers[-count:]
-
-
-def named_modules(model: LanguageModel, wanted: tuple[str, ...]) -> list[nn.Module]:
-    modules = {name: it for name, it in model.network.named_modules() if name and list(it.parameters())}
-    found = []
-    for target in wanted:
-        if not (matches := [module for name, module in modules.items() if f".{name}".endswith(f".{target}")]):
-            names = sorted({last for name in modules if not (last := name.rpartition(".")[2]).isdigit()})
-            raise UserError(
-                "The base has no module {target!r}. Choose --train-modules from {names}.",
-                target=target,
-                names=", ".join(names),
-            )
-        found += matches
-    return found
 
 
 def add_embedding_noise(model: LanguageModel, alpha: float, length: int) -> None:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
+from openllm.models.configs import BaseConfig
 from openllm.models.native.llama import LlamaShape
+from openllm.models.native.rotary import ROPE_TYPES
 
 
 class Family(NamedTuple):
@@ -21,7 +20,6 @@ FAMILIES = {
     "qwen2": Family(qkv_bias=True),
     "qwen3": Family(has_bias_options=True, qk_norm=True),
 }
-ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 READ = {
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings", "attention_bias", "mlp_bias"),
@@ -36,8 +34,9 @@ WITHOUT_EFFECT = {
 REQUIRED = {"hidden_act": "silu", "use_sliding_window": False, "rope_interleaved": False, "use_mrope": False}
 
 
-def is_understood(stored: Mapping[str, Any], config: Any) -> bool:
-    """`stored` is config.json, and `config` what transformers makes of it."""
+def is_understood(stored: Mapping[str, Any], base: BaseConfig) -> bool:
+    """`stored` is config.json, and `base` what transformers makes of it."""
+    config = base.current
     if stored.get("model_type") not in FAMILIES or stored.keys() - READ - WITHOUT_EFFECT - REQUIRED.keys():
         return False
     rope, window = config.rope_parameters, getattr(config, "sliding_window", None)
@@ -45,7 +44,7 @@ def is_understood(stored: Mapping[str, Any], config: Any) -> bool:
         all(stored.get(name, value) == value for name, value in REQUIRED.items())
         and all(name.endswith("ForCausalLM") for name in config.architectures or ())
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
-        and (window is None or window >= config.max_position_embeddings)
+        and (window is None or window >= base.context)
         and rope.get("rope_type") in ROPE_TYPES
         and rope.get("partial_rotary_factor", 1) == 1
     )
@@ -69,13 +68,3 @@ def shape_of(config: Any) -> LlamaShape:
         mlp_bias=config.model_type == "llama" and config.mlp_bias,
         qk_norm=family.qk_norm,
     )
-
-
-def rotation_of(config: Any, head_size: int) -> tuple[Tensor, float]:
-    """The rotary frequencies, and the factor on their cosines and sines."""
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        return 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size), 1.0
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from openllm.models.interface import Origin
 from openllm.models.native import layouts
 from openllm.models.native.gpt import GPTModel
-from openllm.models.native.model import NativeModel
+from openllm.models.native.model import NativeModel, repeated
 from openllm.system.storage import write_json
 from openllm.tokenizers.interface import Tokenizer
 
@@ -35,10 +34,12 @@ class NativeGpt(NativeModel):
     def layers(self) -> list[nn.Module]:
         return list(self.network.transformer.h)
 
-    def append_embeddings(self, rows: Tensor) -> None:
-        weight = nn.Parameter(torch.cat([self.embedding().weight.detach(), rows]))
-        self.embedding().weight = self.head().weight = weight
-        self.network.config.vocab_size = self.embedding().num_embeddings = self.head().out_features = len(weight)
+    def repeat_layers(self, order: list[int]) -> None:
+        self.network.transformer.h, self.network.config.n_layer = repeated(self.layers(), order), len(order)
+
+    def resize_vocabulary(self, size: int) -> None:
+        super().resize_vocabulary(size)
+        self.network.config.vocab_size = size
 
     def save_weights(self, folder: Path, steps: int) -> None:
         layouts.write_gpt2_weights(folder, self.network)
@@ -46,7 +47,8 @@ class NativeGpt(NativeModel):
             layouts.write_openllm_weights(folder, self.network, steps)
 
     def config_changes(self, steps: int) -> dict[str, Any]:
-        changes = {"vocab_size": self.network.config.vocab_size, "dtype": "float32"}
+        config, dtype = self.network.config, str(self.embedding().weight.dtype).removeprefix("torch.")
+        changes = {"vocab_size": config.vocab_size, "n_layer": config.n_layer, "dtype": dtype}
         if self.is_openllm:
             return layouts.openllm_config(self.network.config, self.tokenizer, steps) | changes
         return changes

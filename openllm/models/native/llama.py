@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from openllm.models.kernels.attention import Attend
 from openllm.models.kernels.matmul import Linear
 from openllm.models.kernels.projection import added_to, gated_and_added_to, norm_then
-
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (N, 1, D / 2)
+from openllm.models.native.rotary import Rotation
 
 
 @dataclass
@@ -97,18 +96,14 @@ class Layer(nn.Module):
 
 
 class Body(nn.Module):
-    def __init__(self, shape: LlamaShape, frequencies: Tensor, amplitude: float) -> None:
+    def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(shape.vocab_size, shape.width), freeze=False)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width, shape.eps)
-        self.frequencies, self.amplitude = frequencies, amplitude  # not a buffer, which a change of dtype would round
         self.recompute = False  # gradient checkpointing
 
-    def forward(self, ids: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
-        self.frequencies = self.frequencies.to(ids.device)
-        angles = positions[:, None, None] * self.frequencies
-        rotation = angles.cos() * self.amplitude, angles.sin() * self.amplitude
+    def forward(self, ids: Tensor, rotation: Rotation, attends: Sequence[Attend]) -> Tensor:
         x = self.embed_tokens(ids)  # (N, width)
         for layer, attend in zip(self.layers, attends, strict=True):
             if self.recompute and self.training:
@@ -119,10 +114,10 @@ class Body(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, shape: LlamaShape, frequencies: Tensor, amplitude: float) -> None:
+    def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
         self.shape = shape
-        self.model = Body(shape, frequencies, amplitude)
+        self.model = Body(shape)
         self.lm_head = Linear(shape.width, shape.vocab_size, bias=False)
         self.tie()
 

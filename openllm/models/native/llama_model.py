@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from openllm.models.configs import BaseConfig
 from openllm.models.interface import Origin
 from openllm.models.native import families
 from openllm.models.native.llama import Llama
-from openllm.models.native.model import NativeModel
+from openllm.models.native.model import NativeModel, repeated
+from openllm.models.native.rotary import Rotary
 from openllm.system.storage import read_json
 from openllm.tokenizers.interface import Tokenizer
 
@@ -21,12 +22,17 @@ class NativeLlama(NativeModel):
     network: Llama
 
     def __init__(self, network: Llama, config: BaseConfig, tokenizer: Tokenizer, origin: Origin) -> None:
-        super().__init__(network, tokenizer, origin, config.current.max_position_embeddings)
-        self.config = config
+        super().__init__(network, tokenizer, origin, config.context)
+        self.config, self.old_context = config, config.old_context
+        self.rotary = Rotary(config.current, network.shape.head_size)
+        self.may_share_prompts = not self.rotary.is_dynamic
         self.head_size, self.attention_dropout = network.shape.head_size, config.current.attention_dropout
 
     def body(self) -> Any:
         return self.network.model
+
+    def placement(self, positions: Tensor, lengths: Tensor) -> Any:
+        return self.rotary.at(positions, lengths)
 
     def embedding(self) -> nn.Embedding:
         return self.network.model.embed_tokens
@@ -37,6 +43,14 @@ class NativeLlama(NativeModel):
     def layers(self) -> list[nn.Module]:
         return list(self.network.model.layers)
 
+    def repeat_layers(self, order: list[int]) -> None:
+        self.network.model.layers = repeated(self.layers(), order)
+        self.config.repeat_layers(order)
+
+    def resize_vocabulary(self, size: int) -> None:
+        super().resize_vocabulary(size)
+        self.config.current.vocab_size = size
+
     def save_weights(self, folder: Path, steps: int) -> None:
         save_torch_state_dict({name: it.detach() for name, it in self.network.named_parameters()}, folder)
 
@@ -44,12 +58,10 @@ class NativeLlama(NativeModel):
         return self.config.changes(self.embedding().weight.dtype)
 
 
-def read_llama(folder: Path, config: Any, dtype: torch.dtype) -> Llama | None:
+def read_llama(folder: Path, config: Any, dtype: torch.dtype | None) -> Llama | None:
     """None unless the files hold just the weights that the config describes; transformers then says what is wrong."""
-    shape = families.shape_of(config)
-    rotation = families.rotation_of(config, shape.head_size)
     with torch.device("meta"):
-        network = Llama(shape, *rotation)
+        network = Llama(families.shape_of(config))
     wanted = {name: list(weight.shape) for name, weight in network.named_parameters()}
     try:
         places = {name: (path, size) for path in weight_files(folder) for name, size in shapes_in(path).items()}
@@ -60,7 +72,8 @@ def read_llama(folder: Path, config: Any, dtype: torch.dtype) -> Llama | None:
     for name in wanted:
         with safe_open(places[name][0], "pt") as file:  # anew for each, so that what was read does not stay mapped
             owner, _, attribute = name.rpartition(".")
-            setattr(network.get_submodule(owner), attribute, nn.Parameter(file.get_tensor(name).to(dtype, copy=True)))
+            weight = file.get_tensor(name).to(dtype, copy=True) if dtype else file.get_tensor(name)
+            setattr(network.get_submodule(owner), attribute, nn.Parameter(weight))
     network.tie()
     network.model.embed_tokens.padding_idx = config.pad_token_id
     return network

@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from openllm.data.windows import IGNORED, Rows, Window, windows_in
 from openllm.models.interface import Decoder, LanguageModel, only_scored
@@ -24,22 +25,31 @@ class NativeModel(LanguageModel):
     head_size: int
     attention_dropout: float
     is_compiled = False
+    may_share_prompts = True
+    shifted_group: int | None = None  # tokens that attend to each other while it trains
 
     @abstractmethod
     def body(self) -> Any:
-        """It takes ids, positions and each layer's attention, and has a switch `recompute`."""
+        """It takes ids, their `placement` and each layer's attention, and has a switch `recompute`."""
+
+    def placement(self, positions: Tensor, lengths: Tensor) -> Any:
+        """From each token's position, and the length of its document."""
+        return positions
 
     def hidden(self, rows: Rows) -> Tensor:
         lengths = [[len(window.inputs) for window in row] for row in rows]
         dropout = self.attention_dropout if self.training else 0
         kernel = attention.kernel_for(self.device, self.head_size, dropout, self.is_compiled)
-        attend = attention.by_kernel(kernel, lengths, self.device, dropout)
+        within = partial(attention.by_kernel, kernel, device=self.device, dropout=dropout)
+        is_shifted = self.training and self.shifted_group
+        attend = attention.shifted(within, lengths, self.shifted_group or 0) if is_shifted else within(lengths)
         return self.run_body([window.inputs for window in windows_in(rows)], [attend] * len(self.layers()))
 
     def states(self, rows: Rows) -> Tensor:
         """Windows that begin alike, as the two responses to a prompt do, have that beginning computed once."""
         is_document_wise = attention.kernel_for(self.device, self.head_size, 0, self.is_compiled) == "document-wise"
-        if not is_document_wise or (self.training and self.attention_dropout):
+        is_altered = self.training and (self.attention_dropout or self.shifted_group)
+        if not (is_document_wise and self.may_share_prompts) or is_altered:
             return super().states(rows)
         windows = windows_in(rows)
         spans = spans_sharing_prompts(windows)
@@ -54,10 +64,23 @@ class NativeModel(LanguageModel):
             start + np.arange(len(it)) for it, start in zip(documents, starts or [0] * len(documents), strict=True)
         )
         positions = to_device(np.concatenate(list(places)), self.device)
-        return self.body()(ids, positions, attends)
+        sizes = list(map(len, documents))
+        return self.body()(ids, self.placement(positions, to_device(np.repeat(sizes, sizes), self.device)), attends)
 
     def decoder(self, prompts: list[list[int]], room: int) -> Decoder:
         return CachedDecoder(self, prompts, room)
+
+    def resize_vocabulary(self, size: int) -> None:
+        embedding, head = self.embedding(), self.head()
+        is_tied = head.weight is embedding.weight
+        for module in (embedding, head):
+            module.weight = nn.Parameter(pad(module.weight.detach(), (0, 0, 0, size - len(module.weight))))
+        if is_tied:
+            head.weight = embedding.weight
+        embedding.num_embeddings = head.out_features = size
+
+    def shift_attention(self, group: int) -> None:
+        self.shifted_group = group
 
     def recompute_activations(self) -> None:
         self.body().recompute = True
@@ -65,6 +88,10 @@ class NativeModel(LanguageModel):
     def compile_layers(self) -> None:
         self.is_compiled = True
         super().compile_layers()
+
+
+def repeated(layers: list[nn.Module], order: list[int]) -> nn.ModuleList:
+    return nn.ModuleList(deepcopy(layers[it]) if it in order[:at] else layers[it] for at, it in enumerate(order))
 
 
 def spans_sharing_prompts(windows: list[Window]) -> list[Span]:
@@ -121,7 +148,8 @@ class CachedDecoder:
             keys, values = cache[:, :, :, :seen]
             return scaled_dot_product_attention(grouped, keys, values, mask).flatten(1, 2)
 
-        hidden = self.model.body()(tokens, self.column - self.starts, [partial(attend, it) for it in self.caches])
+        placement = self.model.placement(self.column - self.starts, seen - self.starts)
+        hidden = self.model.body()(tokens, placement, [partial(attend, it) for it in self.caches])
         self.column = seen
         return self.model.output().logits(hidden)
 

@@ -32,7 +32,7 @@ def rehearse_gguf(base: LanguageModel | None, settings: Settings) -> None:
             if base.origin.is_stored_quantized:
                 open_model(locate(base.origin.name))  # which refuses it, by its own name
             if settings.adapter and stays_adapter(base, settings):
-                check_mergeable(locate(settings.adapter))
+                check_mergeable(locate(settings.adapter[-1]))
             differences = differences_of(open_model(locate(draft)))
         except UserError as error:
             raise UserError("Drop --also-gguf to train this base. {error}", error=error) from None

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from openllm.settings import OptimizerSettings
 from openllm.system import cluster
-from openllm.training.optimizers.interface import Optimizer, Weights
-
-BETAS, EPS = (0.9, 0.95), 1e-8
+from openllm.training.optimizers.adam_by_hand import AdamByHand
+from openllm.training.optimizers.interface import BETAS, EPS, Optimizer, Weights
 
 
 class AdamW(Optimizer):
@@ -27,4 +26,9 @@ class AdamW(Optimizer):
         self.inner.step()
 
 
-OPTIMIZER = AdamW
+def for_these_weights(weights: Weights, settings: OptimizerSettings) -> Optimizer:
+    has_bf16 = any(weight.dtype == torch.bfloat16 for weight in weights.values())
+    return (AdamByHand if has_bf16 else AdamW)(weights, settings)
+
+
+OPTIMIZER = for_these_weights

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -12,12 +13,15 @@ from openllm.settings import OptimizerSettings
 from openllm.system import cluster
 
 Weights = dict[str, nn.Parameter]
+BETAS, EPS = (0.9, 0.95), 1e-8
 HEAD_RATE_SCALE = 10.0  # a new head starts from nothing, at a rate that was chosen to spare a trained body
 PLAIN_NUMBER = "number:"  # marks state that is not a tensor
 
 
 class Optimizer(ABC):
     inner: torch.optim.Optimizer
+    has_loss_scale = False
+    skips_weights = False  # whether a step leaves some without a gradient
 
     def __init__(self, weights: Weights, settings: OptimizerSettings) -> None:
         self.weights, self.settings = weights, settings
@@ -32,27 +36,32 @@ class Optimizer(ABC):
     def before_step(self, steps_done: int) -> None:
         return
 
+    def after_backward(self) -> None:
+        """The gradients are complete."""
+        return
+
+    def after_step(self) -> None:
+        """However the step ended."""
+        return
+
     def groups(self) -> list[dict[str, Any]]:
         """Each has a `rate_scale`, by which its rate differs from the schedule's."""
         grouped: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, weight in self.weights.items():
             decay = self.settings.weight_decay if weight.dim() >= 2 else 0.0
-            scale = (
-                self.settings.loraplus_ratio
-                if "lora_B" in name
-                else HEAD_RATE_SCALE
-                if name.startswith("heads.")
-                else 1.0
-            )
-            grouped.setdefault((decay, scale), []).append(weight)
+            scale = HEAD_RATE_SCALE if name.startswith("heads.") else 1.0
+            grouped.setdefault((decay, self.settings.loraplus_ratio if "lora_B" in name else scale), []).append(weight)
         return [{"params": it, "weight_decay": decay, "rate_scale": scale} for (decay, scale), it in grouped.items()]
 
+    def gradient_of(self, weight: nn.Parameter) -> Tensor | None:
+        return weight.grad
+
     def gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        return [gradient for weight in self.weights.values() if (gradient := self.gradient_of(weight)) is not None]
 
     def step(self, rate: float, loss: Tensor) -> Tensor:
         """Clip and step, unless the loss or the gradient is not finite. Returns the gradient's norm."""
-        norm = cluster.whole(torch.nn.utils.get_total_norm(self.gradients())).float()
+        norm = cluster.whole(torch.nn.utils.get_total_norm(self.gradients())).to(loss.device, torch.float32)
         for group in self.inner.param_groups:
             group["lr"] = rate * group["rate_scale"]
         divisor = ((norm + 1e-6) / (self.settings.clip or math.inf)).clamp(min=1)
@@ -86,8 +95,16 @@ class Optimizer(ABC):
     def load_tensor(self, path: str, tensor: Tensor) -> None:
         name, _, key = path.rpartition("/")
         weight = self.weights[name]
+        if key.startswith("exp_avg"):  # --precision may have changed
+            tensor = tensor.to(weight.dtype)
         value = tensor.item() if key.startswith(PLAIN_NUMBER) else cluster.laid_out_like(tensor, weight)
         self.inner.state[weight][key.removeprefix(PLAIN_NUMBER)] = value
+
+
+def layer_of(name: str) -> str:
+    """From a weight's name to that of its layer, which is empty for those outside the stack."""
+    found = re.match(r".*?\.\d+\.", name)
+    return found[0] if found else ""
 
 
 def make_optimizer(weights: Weights, settings: OptimizerSettings) -> Optimizer:
