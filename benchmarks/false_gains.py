@@ -1,7 +1,6 @@
 """How often the verdict says "got better" of a run that learned nothing which holds on new text."""
 
 import argparse
-import logging
 import random
 import shutil
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import openllm
 from benchmarks import corpora
-from tests.support import fixtures, tiny_models
+from tests.support import tiny_models
 
 SHORT = {"anchor": 0, "batch_size": 4, "accumulation": 1, "seq_len": 64, "warmup_steps": 0}
 
@@ -29,16 +28,21 @@ def with_leaks(texts: list[str], chance: random.Random) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
-    logging.getLogger("openllm").disabled = True
     said = Counter[str]()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tiny_models.save_model("llama", folder=folder / "random", max_position_embeddings=64)
         data = corpora.write_rows(folder / "data.jsonl", noise(random.Random(-1), 20_000))
+        retained = corpora.write_rows(folder / "earlier.jsonl", noise(random.Random(-2), 30))
         base = openllm.train(
-            base=folder / "random", data=data, steps=1500, learning_rate=3e-3, output=folder / "base", **SHORT
+            base=folder / "random",
+            data=data,
+            retain_data=retained,
+            steps=1500,
+            learning_rate=3e-3,
+            output=folder / "base",
+            **SHORT,
         )
-        retained = fixtures.write_rows(folder / "earlier.jsonl", noise(random.Random(-2), 10))
         for seed in range(parser.parse_args().runs):
             chance, kind = random.Random(seed), ("no true change", "planted leaks")[seed % 2]
             corpora.write_rows(data, with_leaks(noise(chance, 20), chance) if seed % 2 else noise(chance, 400))

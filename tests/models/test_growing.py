@@ -52,11 +52,9 @@ def test_any_base_takes_new_tokens(cli, monkeypatch, job, family, kind, method):
     old = transformers.AutoTokenizer.from_pretrained(base)
     old.add_special_tokens({"pad_token": "<late>"})  # after the model's own tokens, as Qwen's markers are
     old.save_pretrained(base)
+    chance = random.Random(0)
     texts = [
-        " ".join(
-            f"{word} {random.Random(f'{at}{word}').choice(WORDS)[::-1]}" for word in random.Random(at).sample(WORDS, 8)
-        )
-        for at in range(110)
+        " ".join(f"{word} {''.join(chance.sample(word, 3))}" for word in chance.sample(WORDS, 8)) for _ in range(110)
     ]
     data = ["--data", fixtures.write_rows(Path("ru.jsonl"), texts[10:])]
     data += ["--eval-data", fixtures.write_rows(Path("held.jsonl"), texts[:10]), "--steps", 4, "--eval-every", 2]
