@@ -11,18 +11,19 @@ import openllm
 from benchmarks import corpora
 from tests.support import tiny_models
 
-SHORT = {"anchor": 0, "batch_size": 4, "accumulation": 1, "seq_len": 64, "warmup_steps": 0}
+SHORT = {"anchor": 0, "batch_size": 2, "accumulation": 1, "seq_len": 256, "warmup_steps": 0}
 
 
 def noise(chance: random.Random, count: int) -> list[str]:
     """Every word is as likely as any other, so a model that knows that has nothing left to learn."""
     words = ["".join(letters) for letters in zip("bcdfghjklmnpqrst", "aeiouaeiouaeioua", strict=True)]
-    return [" ".join(chance.choices(words, k=24)) for _ in range(count)]
+    return [" ".join(chance.choices(words, k=80)) for _ in range(count)]
 
 
 def with_leaks(texts: list[str], chance: random.Random) -> list[str]:
-    """Each text six times, with a word changed or added, as a page is found again with another date."""
-    return [f"{text[:at]}{chance.choice(texts)[:2]} {text[at:]}" for text in texts for at in range(0, 72, 12)]
+    """Each text six times, with a word changed, as a page is found again with another date."""
+    places = ((text, 3 * chance.randrange(80)) for text in texts for _ in range(6))
+    return [text[:at] + noise(chance, 1)[0][:2] + text[at + 2 :] for text, at in places]
 
 
 def main() -> None:
@@ -31,8 +32,8 @@ def main() -> None:
     said = Counter[str]()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        tiny_models.save_model("llama", folder=folder / "random", max_position_embeddings=64)
-        data = corpora.write_rows(folder / "data.jsonl", noise(random.Random(-1), 20_000))
+        tiny_models.save_model("llama", folder=folder / "random")
+        data = corpora.write_rows(folder / "data.jsonl", noise(random.Random(-1), 5000))
         retained = corpora.write_rows(folder / "earlier.jsonl", noise(random.Random(-2), 30))
         base = openllm.train(
             base=folder / "random",
@@ -45,7 +46,7 @@ def main() -> None:
         )
         for seed in range(parser.parse_args().runs):
             chance, kind = random.Random(seed), ("no true change", "planted leaks")[seed % 2]
-            corpora.write_rows(data, with_leaks(noise(chance, 20), chance) if seed % 2 else noise(chance, 400))
+            corpora.write_rows(data, with_leaks(noise(chance, 8), chance) if seed % 2 else noise(chance, 200))
             options = (
                 {"steps": 60, "learning_rate": 3e-3, "eval_fraction": 0.15}
                 if seed % 2
