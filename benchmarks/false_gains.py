@@ -46,7 +46,12 @@ def main() -> None:
         )
         for seed in range(parser.parse_args().runs):
             chance, kind = random.Random(seed), ("no true change", "planted leaks")[seed % 2]
-            corpora.write_rows(data, with_leaks(noise(chance, 8), chance) if seed % 2 else noise(chance, 200))
+            corpora.write_rows(
+                data,
+                with_leaks(noise(chance, 8), chance) + noise(chance, 10 * (seed % 6 - 1))
+                if seed % 2
+                else noise(chance, 200),
+            )
             options = (
                 {"steps": 60, "learning_rate": 3e-3, "eval_fraction": 0.15}
                 if seed % 2

@@ -1,5 +1,6 @@
 """The docs and the packaging say what the code does. Run as a module, this rewrites docs/settings.md."""
 
+import io
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ from typing import get_args
 
 import pytest
 import yaml
+from PIL import Image
 
 from openllm.cli.parser import make_parser
 from openllm.settings import PRESETS, Settings, flag
@@ -63,6 +65,8 @@ def test_the_commands_in_the_docs_run(page, cli, alice, families, notes_text, mo
     for name, family in {
         "distilbert/distilgpt2": "gpt2",
         "HuggingFaceTB/SmolLM2-135M": "llama",
+        "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+        "HuggingFaceTB/SmolVLM-256M-Instruct": "smolvlm",
         "google-t5/t5-small": "t5",
     }.items():
         alice.add("model", name, families(family))
@@ -73,6 +77,18 @@ def test_the_commands_in_the_docs_run(page, cli, alice, families, notes_text, mo
     fixtures.write_rows(
         Path("pairs.jsonl"), [{"question": f"What is {at}?", "answer": f"It is {at}"} for at in range(8)]
     )
+    turns = [
+        [{"role": "user", "content": f"Is it {at}?"}, {"role": "assistant", "content": "Yes."}] for at in range(20)
+    ]
+    fixtures.write_rows(Path("chats.jsonl"), [{"messages": it} for it in turns])
+    preferences = [{"prompt": f"Is it {at}?", "chosen": " Yes.", "rejected": " No."} for at in range(30)]
+    fixtures.write_rows(Path("preferences.jsonl"), preferences)
+    Path("album").mkdir()
+    for at in range(10):
+        Image.new("RGB", (20, 20), (20 * at, 0, 0)).save(f"album/{at}.png")
+    fixtures.write_rows(Path("album/captions.jsonl"), [{"image": f"{at}.png", "text": "Red"} for at in range(10)])
+    Path("examples").symlink_to(ROOT / "examples")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     Path("format.json").write_text("".join(blocks(page, "json")))
     monkeypatch.setattr("openllm.training.timing.seconds_per_step", lambda *_: 500)
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("openllm-space")]
@@ -85,14 +101,18 @@ def test_the_commands_in_the_docs_run(page, cli, alice, families, notes_text, mo
         assert cli.text(*arguments), line
 
 
-def test_the_python_example_runs():
-    exec(blocks(ROOT / "docs/api.md", "python")[-1], {})
+def test_the_python_examples_run():
+    for example in blocks(ROOT / "docs/api.md", "python")[1:]:  # the first needs a Space
+        exec(example, {})
 
 
 def test_the_docs_name_real_files_and_flags():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
+        for target, section in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+            assert section in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], (page, section)
     [commands] = (action.choices for action in make_parser()._actions if action.choices)
     ours = {word for parser in commands.values() for action in parser._actions for word in action.option_strings}
     for page in (*PAGES, *ROOT.glob("openllm/**/*.py")):

@@ -21,34 +21,11 @@ from tests.support import fixtures
 from tests.support.commands import die_at, train_twice
 
 COLOURS = ("red", "blue", "green")
-TEMPLATE = (
-    "<s>{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
-def vlm(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("vlm"), fixtures.byte_tokenizer(bos_token="<s>", eos_token="</s>")
-    markers = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-    markers += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
-    tokenizer.add_special_tokens({"extra_special_tokens": markers, "pad_token": "<pad>"})
-    tokenizer.chat_template = TEMPLATE
-    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
-    transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE).save_pretrained(folder)
-    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    text = shape | {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.1}
-    config = transformers.Idefics3Config(
-        text_config=text | {"pad_token_id": tokenizer.pad_token_id},
-        vision_config=shape | {"image_size": 16, "patch_size": 4},
-        scale_factor=2,
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=tokenizer.pad_token_id,
-    )
-    torch.manual_seed(0)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    return folder
+def vlm(families):
+    return families("smolvlm")
 
 
 def picture(number):

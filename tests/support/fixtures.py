@@ -9,6 +9,11 @@ from pydoc_data.topics import topics
 import sentencepiece
 import torch
 
+VISION_TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -90,11 +95,40 @@ def byte_tokenizer(**special):
     )
 
 
+def vision_base(folder):
+    """Of SmolVLM's architecture."""
+    import transformers
+
+    tokenizer = byte_tokenizer(bos_token="<s>", eos_token="</s>")
+    markers = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    markers += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer.add_special_tokens({"extra_special_tokens": markers, "pad_token": "<pad>"})
+    tokenizer.chat_template = VISION_TEMPLATE
+    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=VISION_TEMPLATE).save_pretrained(
+        folder
+    )
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = shape | {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.1}
+    config = transformers.Idefics3Config(
+        text_config=text | {"pad_token_id": tokenizer.pad_token_id},
+        vision_config=shape | {"image_size": 16, "patch_size": 4},
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def transformers_base(folder, family):
     import transformers as tf
 
     if folder.exists():
         return folder
+    if family == "smolvlm":
+        return vision_base(folder)
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
     rotary = {
         "hidden_size": 64,
