@@ -64,6 +64,10 @@ def conversation_tokens(passage: Passage, tokenizer: Tokenizer) -> tuple[Tokens,
     for at, start, limit in zip(replies, starts, [*starts[1:], len(ids)], strict=False):
         # What a template writes after the turn's end is never generated.
         end = next((place + 1 for place in range(start, limit) if ids[place] in (tokenizer.turn_end, tokenizer.eos)), 0)
+        if turns[at].get("tool_calls") and at < len(turns) - 1:  # it may end with a marker of its own
+            so_far = template_ids(tokenizer, turns[: at + 1], options, False)
+            if len(so_far) < end and shared_start(so_far, ids) == len(so_far):
+                end = len(so_far)
         if not end and at == replies[-1]:
             ids = [*ids, tokenizer.eos]
             end = len(ids)
@@ -72,7 +76,7 @@ def conversation_tokens(passage: Passage, tokenizer: Tokenizer) -> tuple[Tokens,
         return Tokens(ids, []), []
     unscored = tuple(place - scored[0] for place in sorted(set(range(scored[0], scored[-1])) - set(scored)))
     tokens = Tokens(ids[: scored[0]] or [tokenizer.bos], ids[scored[0] : scored[-1] + 1], unscored)
-    return tokens, list(left_out(turns, options, rendered))
+    return tokens, list(left_out(tokenizer, turns, options, rendered))
 
 
 def reply_start(
@@ -89,20 +93,27 @@ def reply_start(
     return next((at + len(header) for at in range(after, len(ids)) if ids[at : at + len(header)] == header), start)
 
 
-def left_out(turns: list[Turn], options: Mapping[str, Any], rendered: str) -> Iterator[Message]:
+def left_out(tokenizer: Tokenizer, turns: list[Turn], options: Mapping[str, Any], rendered: str) -> Iterator[Message]:
     def is_there(text: str) -> bool:
         return any(form in rendered for form in (text.strip(), json.dumps(text, ensure_ascii=False)[1:-1]))
 
-    def name_of(entry: Any) -> str:
-        return str(entry.get("function", entry).get("name", "")) if isinstance(entry, dict) else ""
+    def renamed(entry: Any) -> Any:
+        if not isinstance(entry, dict):
+            return entry
+        return entry | ({"function": renamed(entry["function"])} if "function" in entry else {"name": PLACEHOLDER})
 
-    if not all(is_there(name_of(tool)) for tool in options.get("tools", ())):
+    # A tool's name may stand in the text by chance, so it is changed to see whether the rendering follows.
+    if (tools := options.get("tools")) and tokenizer.render(
+        turns, {**options, "tools": list(map(renamed, tools))}
+    ) == rendered:
         yield Message("the list of tools")
-    for turn in turns:
+    for at, turn in enumerate(turns):
         if not is_there(turn["content"]):
             yield Message("text of the role {role}", role=turn["role"])
-        if not all(is_there(name_of(call)) for call in turn.get("tool_calls", ())):
-            yield Message("tool calls")
+        if calls := turn.get("tool_calls"):
+            changed = [*turns[:at], turn | {"tool_calls": list(map(renamed, calls))}, *turns[at + 1 :]]
+            if tokenizer.render(changed, options) == rendered:
+                yield Message("tool calls")
         if not all(is_there(str(turn.get(name, ""))) for name in ("reasoning_content", "reasoning", "thinking")):
             yield Message("the assistant's reasoning")
 

@@ -98,11 +98,11 @@ class Encoder:
         inputs, targets = ids[:-1], ids[1:].copy()
         targets[: len(given) - 1] = IGNORED
         targets[[len(given) - 1 + place for place in tokens.unscored]] = IGNORED
-        if tokens.unscored and len(inputs) > length:
+        if not tokens.is_running_text and len(inputs) > length:
             self.say_once(
                 Message(
-                    "Some conversations do not fit {length} tokens, so their later turns are trained on without the "
-                    "earlier ones. Raise --seq-len to keep them whole.",
+                    "Some conversations or responses do not fit {length} tokens, so their later part is trained on "
+                    "without the earlier. Raise --seq-len to keep them whole.",
                     length=self.length,
                 )
             )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from openllm.data.conversations import whole_text
+from openllm.data.conversations import scored_text, whole_text
 from openllm.data.corpus import Corpus
 from openllm.data.encoder import Encoder
 from openllm.data.holdout import HoldOut, held_out, key_of, paragraphs_of, scattered
@@ -17,6 +17,7 @@ from openllm.messages.notices import notify
 DEFAULT_TOKENS, FEWEST_PASSAGES, GIVEN_SET_TOKENS = 8192, 20, 100_000
 # The share of a passage that may stand in the training text. Pairs often share a long instruction, and rightly.
 MOST_OVERLAP, MOST_OVERLAP_OF_PAIR = 0.5, 0.9
+SHORTEST_TELLING = 100  # characters
 MUCH_LEAKED = 0.15  # most real data has a few near repeats, which need no warning
 SEARCHED_CHARACTERS, SEARCHED_CHARACTERS_OF_STREAM = 10**9, 10**7
 
@@ -82,9 +83,16 @@ def in_training_text(passages: list[Passage], corpus: Corpus, keys: frozenset[in
                 if (room := room - len(passage.text)) < 0:
                     break
 
-    shares = shares_found(list(map(whole_text, judged)), training_texts()) if judged else []
+    shares = shares_found(list(map(telling_text, judged)), training_texts()) if judged else []
     limits = (MOST_OVERLAP if passage.prompt is None else MOST_OVERLAP_OF_PAIR for passage in judged)
     return {id(passage) for passage, share, limit in zip(judged, shares, limits, strict=True) if share > limit}
+
+
+def telling_text(passage: Passage) -> str:
+    """What is scored. A short reply may rightly recur, so it counts together with its question."""
+    if passage.prompt is None or len(scored := scored_text(passage)) < SHORTEST_TELLING:
+        return whole_text(passage._replace(prompt=passage.prompt[-1:]) if isinstance(passage.prompt, list) else passage)
+    return scored
 
 
 def without(found: list[Candidates], leaked: set[int]) -> TestSet:

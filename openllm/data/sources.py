@@ -35,7 +35,6 @@ class Source:
     names: list[str] = field(default_factory=list)  # absolute paths, and Hub names with their commits
     shards: list[Shard] = field(default_factory=list)
     characters: int | None = None  # unknown for a stream
-    private: bool = False
     skipped: Skipped = field(default_factory=Skipped)
     fingerprints: list[tuple[str, str]] = field(default_factory=list)
     capped: bool = False
@@ -89,7 +88,7 @@ class Gathering:
     def add(self, name: str, found: Path | HubDataset | DataFile) -> None:
         source = self.source
         if isinstance(found, Path):
-            name, source.private = str(found), True
+            name = str(found)
             used = source.used.setdefault(name, {})
             for file in self.finder.files_in(found):
                 if self.add_file(file) and file.place:
@@ -98,7 +97,7 @@ class Gathering:
         elif isinstance(found, DataFile):
             self.add_file(found)
         else:
-            name, source.private = found.name, source.private or found.snapshot.private
+            name = found.name
             self.add_dataset(found)
         source.names.append(name)
 

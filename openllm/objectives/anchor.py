@@ -38,7 +38,7 @@ POOL_FILE = "anchor.json"
 AUTOMATIC_WEIGHT = 6.0
 SHARE = 1 / 3  # of sampled tokens, for each new one
 USES = 4  # of each sample in a run. More save sampling, and keep less
-LONGEST_SAMPLE, SHORTEST_SAMPLE = 192, 32
+LONGEST_SAMPLE, SHORTEST_SAMPLE, SHORTEST_CHAT = 192, 32, 64
 FEWEST_POOLED, MOST_POOLED, MOST_SHELVED_BYTES = 4096, 2**19, 2 * 10**9
 ROWS_AT_ONCE = 32  # few enough to stay in the processor's cache
 
@@ -122,10 +122,16 @@ class Anchored(Objective):
     def sample_pool(self, batching: Batching, wanted: int) -> list[Tokens]:
         """Half of a chat model's are conversations. In rounds, so that no number of processes changes it."""
         length = min(batching.seq_len, LONGEST_SAMPLE, max(SHORTEST_SAMPLE, int(SHARE * batching.tokens)))
-        kinds = [self.writer.documents]
-        if self.writer.has_room_for_chat(length):
-            kinds.append(self.writer.conversations)
-        length = min(length, max(96, wanted // own_text.ROWS // len(kinds)))
+        preamble, kinds = len(self.writer.opening), 1 + self.writer.is_chat_model
+        length = min(length, max(96, wanted // own_text.ROWS // kinds))
+        writers = [partial(self.writer.documents, length)]
+        if self.writer.has_room_for_chat(chat_length := min(batching.seq_len, max(length, preamble + SHORTEST_CHAT))):
+            writers.append(partial(self.writer.conversations, chat_length))
+        elif self.model.tokenizer.has_chat_template:
+            caveat(
+                "The anchor has no conversations: this chat template's turns have no end token or need a longer "
+                "--seq-len. Check afterwards that the model still chats."
+            )
         pool: list[Tokens] = []
         with ready_to_sample(self.writer.model, own_text.ROWS), self.model.autocast():
             while (done := sum(len(it.given) + it.count for it in pool)) < 0.9 * wanted:
@@ -134,9 +140,9 @@ class Anchored(Objective):
                     done=done,
                     wanted=wanted,
                 )
-                rounds = math.ceil(min(wanted - done, MOST_POOLED / 16) / (own_text.ROWS * length * len(kinds)) / 2)
+                rounds = math.ceil(min(wanted - done, MOST_POOLED / 16) / (own_text.ROWS * length * len(writers)) / 2)
                 seeds = (seed_for(self.settings.seed, "anchor", len(pool), at) for at in itertools.count())
-                batches = [partial(kind, length, seed) for kind, seed in zip(kinds * rounds, seeds, strict=False)]
+                batches = [partial(write, seed) for write, seed in zip(writers * rounds, seeds, strict=False)]
                 pool += itertools.chain(*own_text.in_every_process(self.writer.model, list(batches)))
         wait("")
         return pool

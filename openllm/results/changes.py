@@ -22,6 +22,7 @@ class Change(BaseModel):
     margin: float | None  # half the 95% interval of the difference; None with too few passages
     passages: int
     unit: Unit
+    items: int = 0  # tokens, terms or whatever else was counted
 
     @property
     def difference(self) -> float:
@@ -81,7 +82,11 @@ def compare(before: Score, after: Score, unit: Unit = "loss") -> Change:
         residuals = (new - old) - (new - old).sum() / total * sizes
         student_t = 1.96 + 2.37 / (count - 1) + 3.6 / (count - 1) ** 2  # within 0.3% of the exact quantile
         margin = student_t * math.sqrt((residuals**2).sum() * count / (count - 1)) / total
-    return Change(before=old.sum() / total, after=new.sum() / total, margin=margin, passages=count, unit=unit)
+        if unit == "share" and margin < 1e-9:  # that no item differs from the others proves no certainty
+            margin = 3 / total
+    return Change(
+        before=old.sum() / total, after=new.sum() / total, margin=margin, passages=count, unit=unit, items=total
+    )
 
 
 class Finding(BaseModel):

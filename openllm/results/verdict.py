@@ -37,8 +37,10 @@ class Verdict(BaseModel):
 class Evidence(NamedTuple):
     gain: Gain
     scorecard: Scorecard
-    probes: Mapping[str, Change] = MappingProxyType({})  # recall, endings and recited
+    probes: Mapping[str, Change] = MappingProxyType({})  # recall and endings
+    recites: bool = False  # text of this run, or of one behind it
     old_context: int | None = None
+    is_text_to_text: bool = False
     is_earlier_text_sampled: bool = False
     is_held_out_text_trained_on: bool = False
     is_held_out_text_limited: bool = False  # by --eval-tokens, and not by the data
@@ -59,15 +61,26 @@ def judge(evidence: Evidence, settings: Settings) -> Verdict:
     later = compare(best.scores["eval_loss"], last.scores["eval_loss"])
     overfitted = gain.change.unit in ("loss", "bits per byte") and later.direction == "worse"
     findings = [*gain.findings, *on_forgetting(earlier, chat, evidence), *on_recall(probes)]
+    if evidence.recites:
+        findings.append(Finding(kind="warning", message=RECITES))
     if evidence.old_context:
         findings.append(on_long_text(long, evidence.old_context))
     if best.step < last.step:
         findings.append(on_published_step(best.step, last.step, later if overfitted else None))
     findings += on_gain(direction, evidence, settings)
+    measured = [it for it in (earlier, chat) if it]
+    may_have_forgotten = any(it.difference + (it.margin or 0) > MOST_TOLERATED for it in measured)
     if forgot:
-        findings.append(to_forget_less(settings))
+        findings.append(to_forget_less(settings, evidence.is_text_to_text))
+    elif may_have_forgotten:
+        message = Message(
+            "It may have forgotten some of what it knew: the figures are too uncertain to tell. Give more text as "
+            "--retain-data."
+        )
+        findings.append(Finding(kind="warning", message=message))
+    has_kept = bool(measured) and not may_have_forgotten and all(it.margin is not None for it in measured)
     return Verdict(
-        headline=headline(direction, gain.subject, forgot, earlier is not None and earlier.margin is not None),
+        headline=headline(direction, gain.subject, forgot, has_kept),
         findings=findings,
         new=gain.change,
         earlier=earlier,
@@ -81,10 +94,10 @@ def judge(evidence: Evidence, settings: Settings) -> Verdict:
     )
 
 
-def headline(direction: str, subject: Message, forgot: bool, has_measured_forgetting: bool) -> Message:
+def headline(direction: str, subject: Message, forgot: bool, has_kept: bool) -> Message:
     if direction == "better" and forgot:
         return Message("The model got better {subject}, but it forgot some of what it knew.", subject=subject)
-    if direction == "better" and has_measured_forgetting:
+    if direction == "better" and has_kept:
         return Message("The model got better {subject}, and kept what it knew.", subject=subject)
     if direction == "better":
         return Message("The model got better {subject}.", subject=subject)
@@ -137,13 +150,12 @@ def on_long_text(long: Change | None, old_context: int) -> Finding:
 def on_recall(probes: Mapping[str, Change]) -> Iterator[Finding]:
     if recall := probes.get("recall"):
         message = Message(
-            "Of the names, numbers and identifiers picked from the training text, the share that it completes from "
+            "Of {count} names, numbers and identifiers picked from the training text, the share that it completes from "
             "their context went {figures}. That is recall of text it was trained on, not of anything new.",
+            count=recall.items,
             figures=recall.figures(),
         )
         yield Finding(kind="measure", message=message)
-    if (recited := probes.get("recited")) and recited.difference > 0:
-        yield Finding(kind="warning", message=RECITES)
 
 
 def on_published_step(best: int, last: int, overfitting: Change | None) -> Finding:
@@ -172,7 +184,7 @@ def on_gain(direction: str, evidence: Evidence, settings: Settings) -> Iterator[
             "or give other text as --eval-data."
         )
         yield Finding(kind="warning", message=message)
-    elif direction == "worse":
+    elif direction == "worse" or -change.improvement > MOST_TOLERATED:
         message = Message("Keep the base for now. Lower --learning-rate, and check the data.")
         yield Finding(kind="advice", message=message, settings={"learning_rate": lower_rate(settings)})
     elif direction == "unclear" and change.margin is not None and abs(change.difference) <= NEGLIGIBLE:
@@ -192,8 +204,8 @@ def on_gain(direction: str, evidence: Evidence, settings: Settings) -> Iterator[
         yield Finding(kind="advice", message=message, settings={"steps": 3 * settings.steps})
 
 
-def to_forget_less(settings: Settings) -> Finding:
-    if settings.stage not in ("pretrain", "sft"):
+def to_forget_less(settings: Settings, is_text_to_text: bool) -> Finding:
+    if is_text_to_text or settings.stage not in ("pretrain", "sft"):
         message = Message("To forget less, lower --learning-rate.")
         return Finding(kind="advice", message=message, settings={"learning_rate": lower_rate(settings)})
     message = Message("To forget less, raise --anchor, or lower --learning-rate.")

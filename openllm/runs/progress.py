@@ -24,7 +24,17 @@ from openllm.system.storage import write_json
 
 STATUS_GAP_SECONDS, CURVES_GAP_SECONDS = 0.2, 2
 CURVE_POINTS, SHOWN_WARNINGS = 200, 20
-CURVES = ("loss", "learning_rate", "eval_loss", "retain_loss", "chat_loss", "eval_accuracy", "eval_reward", "kl")
+CURVES = (
+    "loss",
+    "learning_rate",
+    "eval_loss",
+    "retain_loss",
+    "chat_loss",
+    "long_loss",
+    "eval_accuracy",
+    "eval_reward",
+    "kl",
+)
 
 
 class Curve:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from openllm.data.stream import Position
 from openllm.data.windows import Window, rows_of, windows_in
+from openllm.messages import caveat
 from openllm.models.load import load_base
 from openllm.objectives.interface import Ahead
 from openllm.results.probes import Answers, Probes
@@ -39,7 +40,9 @@ def meet_base(prepared: Prepared, is_resumed: bool) -> Baseline:
     if prepared.writer:
         prepared.writer.model = base
         evaluator.add_own_text(prepared.writer, prepared.kept, may_sample=not is_resumed)
-    if (settings.add_tokens or base is not model) and not is_resumed:
+    if settings.add_tokens and model.decoder_start is not None:  # each tokenizer would hide other spans
+        caveat("The gain is counted from the base with its new tokens still untrained, which overstates it.")
+    elif (settings.add_tokens or base is not model) and not is_resumed:
         untouched = (
             load_base(settings.but(rope_scaling="none", parallel="ddp")).place(model.device)
             if settings.add_tokens

@@ -51,7 +51,11 @@ def export_best(
         "openllm" if isinstance(model.tokenizer, PieceTokenizer) else "transformers"
     )
     probed, samples = ask_again(baseline, model)
-    model.origin.chain = [*model.origin.chain, link_of(settings, scorecard.best.step)]
+    link = link_of(settings, scorecard.best.step)
+    if "recited" in probed and probed["recited"].after > 0:
+        link["recites"] = True
+    model.origin.chain = [*model.origin.chain, link]
+    recites = any(run.get("recites") for run in model.origin.chain)
     result = Result(
         step=scorecard.best.step,
         is_final=is_final,
@@ -67,10 +71,10 @@ def export_best(
         text_to_text=model.decoder_start is not None,
         added_tokens=model.origin.added_tokens,
         has_chat_template=model.tokenizer.has_chat_template,
-        verdict=judge(evidence_of(prepared.evaluator, probed), settings),
+        verdict=judge(evidence_of(prepared.evaluator, probed, recites), settings),
         samples=samples,
         measures={"model_eval_loss": scorecard.best.scores["eval_loss"].mean, **recall_figures(probed)},
-        recites="recited" in probed and probed["recited"].difference > 0,
+        recites=recites,
         warnings=warnings,
         runs_own_code=any(name.endswith(".py") for name in model.origin.model_files),
     )
@@ -104,13 +108,15 @@ def recall_figures(probed: dict[str, Change]) -> dict[str, float]:
     return {"base_recall": probed["recall"].before, "recall": probed["recall"].after} if "recall" in probed else {}
 
 
-def evidence_of(evaluator: Evaluator, probed: dict[str, Change]) -> Evidence:
+def evidence_of(evaluator: Evaluator, probed: dict[str, Change], recites: bool) -> Evidence:
     scorecard, earlier = evaluator.scorecard, evaluator.earlier.get("retain_loss")
     assert scorecard.best
     return Evidence(
         evaluator.objective.gain(scorecard.before, scorecard.best.scores),
         scorecard,
         probed,
+        recites=recites,
+        is_text_to_text=evaluator.objective.model.decoder_start is not None,
         old_context=evaluator.objective.model.old_context,
         is_earlier_text_sampled=earlier is not None and earlier.is_sampled,
         is_held_out_text_trained_on=evaluator.held_out.is_in_training_text,

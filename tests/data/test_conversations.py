@@ -146,3 +146,39 @@ def test_a_marker_in_plain_text_is_spelled_with_a_warning_or_parsed_on_request(c
     spelled, parsed = cli(*flags), cli(*flags, "--special-tokens", "parse")
     assert "--special-tokens" in spelled["warnings"][0] and not parsed["warnings"]
     assert parsed["tokens"] <= 6 < spelled["tokens"]
+
+
+def tokens_of(row, chat_template):
+    tokenizer = chat_tokenizer(chat_template)
+    [passage] = open_source([str(fixtures.write_rows(Path("row.jsonl"), [row]))], Reading(Settings())).in_order()
+    encoder = Encoder(AutoTokenizer(locate("tokenizer"), False), 512)
+    [window] = encoder.windows(encoder.tokens([passage])[0])
+    return tokenizer.decode(window.inputs), tokenizer.decode(window.targets[window.targets != IGNORED]), encoder.said
+
+
+@pytest.mark.parametrize("history", [[USER, REPLY], [["Any ships?", "Two since dawn."]]])
+@pytest.mark.parametrize("stored", [list, json.dumps])
+def test_history_is_read_in_either_shape(history, stored):
+    read_text, _, _ = tokens_of(
+        {"instruction": "More?", "output": "No.", "history": stored(history)}, TEMPLATES["gemma"]
+    )
+    assert (
+        "<turn>user\nAny ships?<end_of_turn>\n<turn>model\nTwo since dawn.<end_of_turn>\n<turn>user\nMore?" in read_text
+    )
+
+
+def test_a_call_that_ends_with_its_own_marker_does_not_take_in_the_tools_answer():
+    own_end = template("", "<|start|>ROLE\n", "{{ '<|stop|>' if m.tool_calls else '<|eot|>' }}")
+    _, scored, _ = tokens_of({"messages": CALLING}, own_end)
+    assert scored.endswith("]<|stop|>Two since dawn.<|eot|>")
+
+
+def test_a_dropped_call_is_named_even_if_its_name_stands_in_the_text():
+    turns = [USER | {"content": "When is the tide?"}, *CALLING[1:]]
+    _, _, said = tokens_of({"messages": turns, "tools": [TOOL]}, fixtures.CHAT_TEMPLATE)
+    assert "leaves out tool calls" in str(said) and "leaves out the list of tools" in str(said)
+
+
+def test_a_system_prompt_beside_a_plain_pair_is_not_dropped(cli):
+    fixtures.write_rows(Path("rows.jsonl"), [{"system": "Be brief.", "prompt": "Any ships?", "completion": "Two."}])
+    assert "Add --chat-template" in cli.fails("inspect", "--data", "rows.jsonl")

@@ -49,8 +49,12 @@ def verdict_on(best, last=None, earlier=4, count=20, spread=0.05, **evidence):
     ("case", "expected", "advice"),
     [
         ({"best": 3}, "The model got better on the new text, and kept what it knew.\n", None),
-        ({"best": 3, "earlier": 4.08}, "kept what it knew", None),
+        ({"best": 3, "earlier": 4.06}, "kept what it knew", None),
         ({"best": 3.9, "earlier": 4.08}, "but it forgot", {"anchor": 9}),
+        ({"best": 1, "earlier": 4.2, "spread": 0.6}, "on the new text.\n", None),
+        ({"best": 1, "earlier": 4.2, "spread": 0.6}, "It may have forgotten", None),
+        ({"best": 3, "earlier": 5, "is_text_to_text": True}, "lower --learning-rate", {"learning_rate": 1e-4}),
+        ({"best": 6, "count": 4}, "Keep the base", {"learning_rate": 1e-4}),
         ({"best": 5}, "got worse", {"learning_rate": 1e-4}),
         ({"best": 4.0002, "spread": 1e-6}, "too small to matter", {"steps": 3000}),
         ({"best": 3.98, "spread": 0.3}, "within the noise", {"steps": 3000}),
@@ -131,6 +135,22 @@ def test_recall_counts_terms_and_a_public_upload_warns_of_recital_and_the_card_q
     assert "recites" not in cli.err
     cli("publish", "run", "--public")
     assert "recites long passages" in cli.err
+    cli("train", "--base", "run", "--data", "held.jsonl", "--steps", 1, "--anchor", 0, "--output", "next")
+    assert read("next/result.json")["recites"]
+
+
+@pytest.mark.parametrize("shared", ["reply", "system"])
+def test_a_conversation_leaks_by_what_is_scored(cli, families, notes_text, shared):
+    texts = [text[:200] for text in notes_text if len(text) > 200][:60]
+
+    def turns(at):
+        said = ("Be brief.", texts[at % 3]) if shared == "reply" else (" ".join(notes_text[300:320]), texts[at])
+        contents = {"system": said[0], "user": f"Question {at}?", "assistant": said[1]}
+        return [{"role": role, "content": content} for role, content in contents.items()]
+
+    data = fixtures.write_rows(Path("chat.jsonl"), [{"messages": turns(at)} for at in range(60)])
+    done = cli("train", "--base", families("llama"), "--data", data, "--steps", 1, "--anchor", 0)
+    assert ("All of the held-out text" in str(done["warnings"])) == (shared == "reply")
 
 
 def test_the_cards_snippet_runs(cli, job, capfd):

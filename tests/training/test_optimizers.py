@@ -188,3 +188,12 @@ def test_a_refusal_for_memory_names_the_cheapest_setting_that_fits(cli, job, fam
             cures.append(cure)
             cli("train", *job, *cure.split())
     assert cures[0] == "--gradient-checkpointing" and "--optimizer adafactor" in cures and len(cures) > 2
+
+
+@needs_bf16
+def test_a_resume_may_enter_and_leave_pure_bf16(cli, job, families):
+    cli("train", *job, "--base", families("llama"), "--steps", 2, "--output", "run")
+    for steps, precision in ((4, "pure-bf16"), (6, "fp32")):
+        assert cli("resume", "run", "--steps", steps, "--precision", precision)["current_step"] == steps
+    state = load_file("run/checkpoints/step-00000006/optimizer.safetensors")
+    assert {tensor.item() for name, tensor in state.items() if name.endswith("step")} == {6}

@@ -89,15 +89,31 @@ def prompt_of(row: Cells, columns: Iterable[str] = PROMPT_COLUMNS) -> Any:
 
 def as_conversation(row: Cells, prompt: list[Turn], reply: list[Turn], **details: Any) -> Passage:
     """With the row's system prompt, earlier exchanges and tools."""
-    history = value_of(row, "history")
-    for question, answer in reversed(history if isinstance(history, list) else []):
-        prompt = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}, *prompt]
+    prompt = [*earlier_turns(value_of(row, "history")), *prompt]
     if (system := text_of(row, "system")).strip() and not (prompt and prompt[0]["role"] == "system"):
         prompt = [{"role": "system", "content": system}, *prompt]
     options = structured(value_of(row, "chat_template_kwargs")) or {}
     if tools := structured(first_of(row, ("tools", "functions"))):
         options = options | {"tools": tools}
     return Passage(text_in(reply), prompt=prompt, details={"reply": reply, "options": options, **details})
+
+
+def earlier_turns(history: Any) -> list[Turn]:
+    """From turns, or from Alpaca's pairs of a question and its answer."""
+    if isinstance(history, str) and history.lstrip().startswith("["):
+        with suppress(orjson.JSONDecodeError):
+            history = orjson.loads(history)
+    if not history or history != history:  # pandas writes NaN for an empty cell
+        return []
+    if is_turns(history):
+        return turns_of(history, "user")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BrokenRowError("its history is malformed. Give a list of turns, or of pairs of a question and an answer")
+    return [
+        {"role": role, "content": str(it)}
+        for pair in history
+        for role, it in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def text_in(turns: list[Turn]) -> str:
@@ -112,6 +128,8 @@ def exchange(row: Cells, prompt: Any, response: Any, as_chat: bool, **details: A
     for value in (prompt, response):
         if isinstance(value, list | dict):
             raise malformed()
+    if value_of(row, "system") and text_of(row, "system").strip():
+        raise BrokenRowError("it has a system prompt, which plain text cannot hold. Add --chat-template, or remove it")
     prompt, response = ("" if value is None else str(value) for value in (prompt, response))
     return Passage(response, prompt=prompt, details=details or None)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from openllm.settings import OptimizerSettings
 from openllm.system import cluster
 from openllm.training.optimizers.adam_by_hand import AdamByHand
-from openllm.training.optimizers.interface import BETAS, EPS, Optimizer, Weights
+from openllm.training.optimizers.interface import BETAS, EPS, PLAIN_NUMBER, Optimizer, Weights
 
 
 class AdamW(Optimizer):
@@ -16,6 +16,10 @@ class AdamW(Optimizer):
 
     def state_bytes(self) -> int:
         return 2 * self.gradient_bytes()
+
+    def load_tensor(self, path: str, tensor: Tensor) -> None:
+        """A run in pure bf16 counted its steps as plain numbers."""
+        super().load_tensor(path.replace(PLAIN_NUMBER, ""), tensor.float())
 
     def step_divided(self, divisor: Tensor, is_bad: Tensor) -> None:
         if divisor.is_mps or any(map(cluster.is_sharded, self.weights.values())):
