@@ -100,7 +100,7 @@ def publish(options: Options) -> None:
     from openllm.results.publish import publish
 
     run = Run.existing(options["run"])
-    publish(run, options["push_to"], options.get("public", False), options.get("overwrite", False))
+    publish(run, options["push_to"], options.get("public"), options.get("overwrite", False))
     show_run(run)
 
 

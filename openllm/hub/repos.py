@@ -25,11 +25,11 @@ def check_name(name: str) -> None:
         )
 
 
-def check_token(push_to: str) -> str:
+def check_token(push_to: str, token: str | None = None) -> str:
     """The user's name, if their token could write to `push_to`."""
     if push_to != "auto":
         check_name(push_to)
-    user = whoami()
+    user = whoami(token)
     if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise UserError(
             "The token is read-only, so the model could not be uploaded. {token_cure}", token_cure=TOKEN_CURE
@@ -43,8 +43,9 @@ def create(repo_id: str, public: bool, kind: str = "model") -> None:
     call(action, lambda: HfApi().auth_check(repo_id, repo_type=kind, write=True))
 
 
-def is_private(repo_id: str) -> bool:
-    return bool(call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi().model_info(repo_id)).private)
+def is_private(repo_id: str, token: str | None = None) -> bool:
+    info = call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi(token=token).model_info(repo_id))
+    return bool(info.private)
 
 
 def make_public(repo_id: str) -> None:

@@ -25,7 +25,7 @@ def space_files(sdk: str, gpu: bool) -> dict[str, Path | bytes]:
     top = PACKAGE / "space" if (PACKAGE / "space").is_dir() else PACKAGE.parent
     files: dict[str, Path | bytes] = {name: top / name for name in TOP_FILES}
     for name, path in files_under(PACKAGE).items():
-        if name.endswith((".py", ".css")) and not name.startswith("space/"):
+        if name.endswith((".py", ".css", ".js", ".html", ".po")) and not name.startswith("space/"):
             files[f"openllm/{name}"] = path
     if sdk == "gradio":
         _, front_matter, body = (top / "README.md").read_text(encoding="utf-8").split("---\n", 2)

@@ -9,9 +9,12 @@ from openllm.messages.message import Message
 # What pip calls each module that is imported only when a feature needs it.
 PACKAGES = {
     "accelerate": "accelerate",
+    "authlib": "authlib",
+    "babel": "babel",
     "bitsandbytes": "bitsandbytes",
     "datasets": "datasets",
     "docx": "python-docx",
+    "fastapi": "fastapi",
     "gguf": "gguf",
     "gradio": "gradio[oauth]",
     "ijson": "ijson",

@@ -24,8 +24,19 @@ def upload_model(run: Run, result: Result, settings: Settings, goes_public: bool
     return url_of(settings.push_to)
 
 
-def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> None:
-    """Upload a run that has ended. It moves to that repo, with its checkpoint."""
+def own_destination(run: Run, result: Result) -> tuple[str, str]:
+    """Where the run goes unless it is told otherwise, as a repo or auto; and the name that auto would like."""
+    settings, record, is_complete = run.settings(), run.record(), result.has_every_step(run)
+    wanted = (settings.push_to if record.resolved else None) or "auto"
+    # A name that the run chose for itself counts steps, and must count those that the model has.
+    if record.repo_name != "given" and not (is_complete and record.repo_name == "automatic"):
+        wanted = "auto"
+    steps = result.base_steps + (settings.steps if is_complete else result.step)
+    return wanted, destination.automatic_name(result.family, steps, settings)
+
+
+def publish(run: Run, push_to: str | None, public: bool | None, overwrite: bool) -> None:
+    """Upload a run that has ended. It moves to that repo, with its checkpoint. `public` is by default the run's own."""
     lifecycle.check(run, "publish", lifecycle.status(run))
     with run.locked():
         settings, record, result = run.settings(), run.record(), Result.of(run)
@@ -37,14 +48,10 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
                 name=name,
             )
         is_complete, earlier_repo = result.has_every_step(run), settings.push_to if record.resolved else None
-        wanted = push_to or earlier_repo or "auto"
-        # A name that the run chose for itself counts steps, and must count those that the model has.
-        if not push_to and record.repo_name != "given" and not (is_complete and record.repo_name == "automatic"):
-            wanted = "auto"
-        steps = result.base_steps + (settings.steps if is_complete else result.step)
-        automatic_name = destination.automatic_name(result.family, steps, settings)
+        own_repo, automatic_name = own_destination(run, result)
+        wanted = push_to or own_repo
         repo_id = destination.choose(wanted, automatic_name, record.run_id, overwrite)
-        repos.create(repo_id, public or settings.public)
+        repos.create(repo_id, settings.public if public is None else public)
         if not overwrite:
             check_not_behind(run, result, repo_id)
         if wanted != earlier_repo:
@@ -52,7 +59,7 @@ def publish(run: Run, push_to: str | None, public: bool, overwrite: bool) -> Non
             settings = settings.but(push_to=wanted).deriving(push_to=repo_id)
         if repo_id != earlier_repo or overwrite:
             branch.claim(repo_id, settings, record.model_copy(update={"state": "stopped"}))
-        url = upload_model(run, result, settings, public)
+        url = upload_model(run, result, settings, bool(public))
         record.state = "completed" if is_complete else "stopped"
         lifecycle.move(run, settings, record, earlier_repo)
         upload_last_checkpoint(run, repo_id)

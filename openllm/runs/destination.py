@@ -32,38 +32,38 @@ def automatic_name(family: str, steps: int, settings: DataSettings) -> str:
     return "-".join(filter(None, (family, subject, f"extended-{thousands}k")))
 
 
-def is_free(repo_id: str, run_id: str) -> bool:
+def is_free(repo_id: str, run_id: str, token: str | None = None) -> bool:
     """Whether the repo is missing, blank, or this run's own."""
     try:
-        files = call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi().list_repo_files(repo_id))
+        files = call(Message("look at {repo_id}", repo_id=repo_id), lambda: HfApi(token=token).list_repo_files(repo_id))
     except HubError as error:
         if error.not_found:
             return True
         raise
-    marker = branch.read_marker(repo_id)
+    marker = branch.read_marker(repo_id, token)
     if marker and marker.run_id == run_id:
         return True
     return set(files) <= repos.BLANK_REPO and marker is None
 
 
-def check(push_to: str, run_id: str, overwrite: bool) -> str:
+def check(push_to: str, run_id: str, overwrite: bool, token: str | None = None) -> str:
     """The user's name, if the token and the name will do."""
-    user = repos.check_token(push_to)
-    if push_to != "auto" and not overwrite and not is_free(push_to, run_id):
+    user = repos.check_token(push_to, token)
+    if push_to != "auto" and not overwrite and not is_free(push_to, run_id, token):
         raise UserError(
             "{push_to} already holds another model. Choose another name, or pass --overwrite.", push_to=push_to
         )
     return user
 
 
-def choose(push_to: str, name: str, run_id: str, overwrite: bool) -> str:
+def choose(push_to: str, name: str, run_id: str, overwrite: bool, token: str | None = None) -> str:
     """The repo to use, where `name` is what `auto` would like. Nothing is created."""
-    user = check(push_to, run_id, overwrite)
+    user = check(push_to, run_id, overwrite, token)
     if push_to != "auto":
         return push_to
     wanted = f"{user}/{name}"
     numbered = (f"{wanted}-{number}" for number in itertools.count(2))
-    chosen = next(repo for repo in itertools.chain([wanted], numbered) if is_free(repo, run_id))
+    chosen = next(repo for repo in itertools.chain([wanted], numbered) if is_free(repo, run_id, token))
     if chosen != wanted:
         warn("Another run has the name {wanted}, so this one is {chosen}.", wanted=wanted, chosen=chosen)
     return chosen

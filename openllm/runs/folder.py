@@ -75,6 +75,7 @@ class Run:
         self.messages_path = self.path / "messages.json"
         self.log_path = self.path / "train.log"
         self.stop_path = self.path / "STOP"
+        self.title_path = self.path / ".title"  # the page's name for it; not in the record, which the worker rewrites
         self.checkpoints = self.path / "checkpoints"
         self.prepared = self.path / "prepared"  # holds the kept files until a checkpoint does
         self.model = self.path / "model"

@@ -1,8 +1,6 @@
 """Starts, watches and stops the worker, which is the same command that a user types. It never imports torch."""
 
-import codecs
 import os
-import selectors
 import signal
 import subprocess
 import sys
@@ -10,13 +8,13 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openllm
 from openllm.messages import Message, UserError
-from openllm.runs import hosting, lifecycle, reply
+from openllm.runs import checkpoint, hosting, lifecycle, reply
 from openllm.runs.folder import ACTIVE, READY, Run
 from openllm.settings import Settings
 from openllm.system import machine
@@ -28,6 +26,29 @@ OUT_OF_MEMORY = Message(
 )
 EXIT_SECONDS = 25
 NEED_NO_CORES = ("publish", "stop", "delete")  # and may be saving hours of work, so a new run lets them finish
+GENTLE_NICENESS = 10  # about a tenth of a busy core
+
+
+class CutShortError(UserError):
+    def __init__(self) -> None:
+        super().__init__(Message("This was cut short: a run started, or memory ran out. Try again."))
+
+
+class Helper(NamedTuple):
+    """A short command at work."""
+
+    process: subprocess.Popen
+    answer: Path
+
+    def outcome(self) -> Any:
+        code, answer = self.process.wait(), reply.read(self.answer)
+        if code and "error" in answer:
+            raise UserError(answer["error"])
+        if code < 0:
+            raise CutShortError
+        if code:
+            raise UserError("The command crashed with exit status {code}.", code=code)
+        return answer.get("result")
 
 
 def program(settings: Settings | None) -> list[str]:
@@ -63,7 +84,13 @@ class Launcher:
     def status(self, run: Run) -> dict[str, Any]:
         # Our own worker counts as alive from its start, a moment before it takes the folder's lock.
         ours = self.run and self.run.path == run.path and not self.watched.is_set()
-        return READY | run.stored_status() if ours else lifecycle.status(run)
+        status = READY | run.stored_status() if ours else lifecycle.status(run)
+        if status["status"] in ("Preparing", "Failed"):
+            if run.record().awaits_download:  # the folder's settings are a stand-in until then
+                return status | {"current_step": 0, "total_steps": 0}
+            if status["status"] == "Preparing" and (step := checkpoint.last_step(run)):
+                return status | {"current_step": step, "total_steps": run.settings().steps}
+        return status
 
     def is_busy(self) -> bool:
         return (run := self.current()) is not None and self.status(run)["status"] in ACTIVE
@@ -128,55 +155,51 @@ class Launcher:
             [sys.executable, "-P", *arguments],
             env=environment,
             cwd=self.empty_folder.name if self.hosted else None,
-            stdin=subprocess.DEVNULL,
+            stdin=streams.get("stdin", subprocess.DEVNULL),
             stdout=streams.get("stdout", subprocess.DEVNULL),
             stderr=streams.get("stderr", subprocess.DEVNULL),
             start_new_session=True,  # a run outlives the page
         )
 
     @contextmanager
-    def _helper(
-        self, arguments: list[str], token: str | None, settings: Settings | None = None, **options: Any
-    ) -> Iterator[tuple[subprocess.Popen, Path]]:
-        answer = self._new_reply()
-        with self._spawn([*program(settings), *arguments], token, answer, **options) as helper:
-            if arguments[0] not in NEED_NO_CORES:
-                self.helpers.add(helper)
+    def helper(
+        self, arguments: list[str], token: str | None, settings: Settings | None = None, **streams: Any
+    ) -> Iterator[Helper]:
+        """Beside a run it gets one thread and a low priority. A run that starts ends it."""
+        needs_cores = arguments[0] not in NEED_NO_CORES
+        is_gentle, answer = needs_cores and self.is_busy(), self._new_reply()
+        threads = 1 if is_gentle else None
+        with self._spawn([*program(settings), *arguments], token, answer, threads, **streams) as process:
+            if needs_cores:
+                self.helpers.add(process)
+            if is_gentle:
+                put_behind_training(process.pid)
             try:
-                yield helper, answer
+                yield Helper(process, answer)
             finally:
-                self.helpers.discard(helper)
-                helper.terminate()
+                self.helpers.discard(process)
+                process.terminate()
                 answer.unlink(missing_ok=True)
 
-    def ask(self, arguments: list[str], token: str | None, settings: Settings | None = None) -> Any:
-        """A short command's result."""
-        with self._helper(arguments, token, settings) as (helper, answer):
-            return outcome_of(helper, answer)
-
-    def stream(self, commands: list[list[str]], token: str | None) -> Iterator[list[str]]:
-        """Run short commands side by side, and yield their outputs so far whenever one grows."""
-        options = {"threads": max(1, machine.cpu_cores() // len(commands)), "stdout": subprocess.PIPE}
-        outputs = [""] * len(commands)
-        with ExitStack() as stack:
-            selector = stack.enter_context(selectors.DefaultSelector())
-            for at, arguments in enumerate(commands):
-                helper, answer = stack.enter_context(self._helper(arguments, token, None, **options))
-                decoder = codecs.getincrementaldecoder("utf-8")()
-                selector.register(helper.stdout or 0, selectors.EVENT_READ, (at, helper, answer, decoder))
-            while selector.get_map():
-                for key, _ in selector.select():
-                    at, helper, answer, decoder = key.data
-                    if chunk := os.read(key.fd, 2**16):
-                        outputs[at] += decoder.decode(chunk)
-                    else:
-                        selector.unregister(key.fd)
-                        outcome_of(helper, answer)
-                yield outputs
+    def ask(
+        self,
+        arguments: list[str],
+        token: str | None,
+        settings: Settings | None = None,
+        unwanted: threading.Event | None = None,
+    ) -> Any:
+        """A short command's result. The command is ended once `unwanted` is set."""
+        with self.helper(arguments, token, settings) as helper:
+            while unwanted and helper.process.poll() is None:
+                if unwanted.wait(0.1):
+                    raise CutShortError
+            return helper.outcome()
 
 
-def outcome_of(helper: subprocess.Popen, answer: Path) -> Any:
-    if helper.wait():
-        cut_short = Message("This was cut short: a run started, or memory ran out. Try again.")
-        raise UserError(reply.read(answer).get("error", cut_short))
-    return reply.read(answer).get("result")
+def put_behind_training(pid: int) -> None:
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, GENTLE_NICENESS)
+    # Linux may share the cores by session, whatever a process's own priority; and short of memory, it ends this first.
+    for name, value in {"autogroup": GENTLE_NICENESS, "oom_score_adj": 1000}.items():
+        with suppress(OSError):
+            Path(f"/proc/{pid}/{name}").write_text(str(value))

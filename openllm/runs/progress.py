@@ -123,6 +123,8 @@ class Progress(logging.Handler):
         self.metrics.write(json.dumps(line) + "\n")
         self.track(line)
         now, is_step = time.monotonic(), "tokens" in line
+        if is_step and not self.recent:
+            self.run.update_status(message=Message("Training."))  # in place of where it resumed
         if is_step:
             self.recent.append((now, line))
         else:

@@ -149,10 +149,26 @@ def validated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
         raise UsageError(describe(error.errors()[0])) from None
 
 
+def broken_rule(problem: Mapping[str, Any]) -> str:
+    """The usual ones are in our own words, which can be translated."""
+    limit = next(iter(problem.get("ctx", {}).values()), "")
+    limit = int(limit) if isinstance(limit, float) and limit.is_integer() else limit
+    rules = {
+        "greater_than": Message("it should be greater than {limit}", limit=limit),
+        "greater_than_equal": Message("it should be at least {limit}", limit=limit),
+        "less_than": Message("it should be less than {limit}", limit=limit),
+        "less_than_equal": Message("it should be at most {limit}", limit=limit),
+        "int_parsing": Message("it should be a whole number"),
+        "float_parsing": Message("it should be a number"),
+        "finite_number": Message("it should be a number"),
+    }
+    return rules.get(problem["type"]) or problem["msg"].replace("Input should", "it should")
+
+
 def describe(problem: Mapping[str, Any]) -> Message:
     name = str(problem["loc"][0])
     if problem["type"] != "extra_forbidden":
-        rule = problem["msg"].replace("Input should", "it should")
+        rule = broken_rule(problem)
         return Message("{flag} cannot be {value}: {rule}.", flag=named(name), value=repr(problem["input"]), rule=rule)
     if close := difflib.get_close_matches(name, Settings.model_fields, n=1):
         return Message("There is no setting {name!r}. Did you mean {close!r}?", name=name, close=close[0])

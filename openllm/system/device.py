@@ -93,7 +93,7 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
     threads = torch.get_num_threads()
     names = {"cpu": Message("CPU, {threads} {threads:thread|threads}", threads=threads), "mps": "Apple GPU"}
     name = names.get(device.type) or torch.cuda.get_device_name(device)
-    return f"{name}, {next(word for word, it in DTYPES.items() if it == dtype)}"
+    return Message("{name}, {dtype}", name=name, dtype=next(word for word, it in DTYPES.items() if it == dtype))
 
 
 def peak_memory_bytes(device: torch.device) -> int:

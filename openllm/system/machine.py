@@ -130,13 +130,12 @@ def usable_gpus() -> list[str]:
 
 
 def describe() -> str:
+    cpu = Message("CPU, {cores} {cores:core|cores}", cores=cpu_cores())
     if fault := gpu_fault():
-        return f"CPU, {cpu_cores()} cores. {unusable_gpu(fault)}"
+        return Message("{cpu}. {fault}", cpu=cpu, fault=unusable_gpu(fault))
     if gpus := gpu_names():
         return f"{len(gpus)} × {gpus[0]}"
-    return (
-        "Apple GPU" if (platform.system(), platform.machine()) == ("Darwin", "arm64") else f"CPU, {cpu_cores()} cores"
-    )
+    return "Apple GPU" if (platform.system(), platform.machine()) == ("Darwin", "arm64") else cpu
 
 
 def in_space() -> bool:

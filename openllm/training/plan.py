@@ -27,9 +27,9 @@ def plan(settings: Settings) -> dict[str, Any]:
         demo.make_base_if_named(settings)
         prepared = prepare(settings, Record())
         settings, learner, model = prepared.settings, prepared.learner, prepared.learner.model
+        name = destination.automatic_name(model.origin.family, model.origin.steps + settings.steps, settings)
         repo_id = None
         if settings.push_to:
-            name = destination.automatic_name(model.origin.family, model.origin.steps + settings.steps, settings)
             repo_id = destination.choose(settings.push_to, name, prepared.record.run_id, settings.overwrite)
         preparing = time.time() - psutil.Process().create_time()
         estimate = Estimate(
@@ -51,6 +51,7 @@ def plan(settings: Settings) -> dict[str, Any]:
         "seconds_per_step": round(estimate.timing.step, 4),
         "dollars": None if price is None else round(price * seconds / 3600, 2),
         "repo_id": repo_id,
+        "automatic_name": name,
         "device": device.describe(model.device, model.precision),
     }
 

@@ -1,45 +1,39 @@
 """Everything that the page and the API can do. Each method checks the caller for itself."""
 
 import os
-import shutil
-import tempfile
-import zipfile
+import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from openllm.hub import repos
-from openllm.hub.client import files_under
+from openllm.hub.client import HubError
 from openllm.messages import Message, UserError
-from openllm.runs import branch, hosting, lifecycle, search
-from openllm.runs.folder import ACTIVE, READY, Record, Run, runs_folder
+from openllm.runs import branch, destination, hosting, lifecycle, search
+from openllm.runs.folder import ACTIVE, READY, Record, Run
 from openllm.runs.launcher import Launcher
 from openllm.settings import Settings
 from openllm.settings.flags import PAIR_SETTINGS, READING_SETTINGS, as_flags
-from openllm.web import caretaker
+from openllm.web import caretaker, names
 from openllm.web.access import Caller
+from openllm.web.transfers import Uploads, take_in_uploads, zipped
 
 BARE_FIGURES = (*READY, "tokens_per_second", "eta_seconds", "base_eval_loss", "eval_loss")
 EVALUATED_TOKENS = 100_000
+INSPECTED_SETTINGS = (*READING_SETTINGS, *PAIR_SETTINGS, "seq_len")
+CORES_ARE_BUSY = Message("A run is in progress, and this would slow it several times over. Try again when it ends.")
 
 
-def take_in_uploads(run: Run, names: Sequence[str], uploads: Sequence[str]) -> list[str]:
-    """The data's names once uploads are copied into the run; an earlier run's too, as that may be deleted."""
-    kept = []
-    for at, name in enumerate(names):
-        path = Path(name)
-        if name in uploads or (path.match("uploads/*/*") and path.is_relative_to(runs_folder()) and path.is_file()):
-            (folder := run.uploads / str(at)).mkdir(parents=True)
-            name = shutil.copy(name, str(folder))
-        kept.append(name)
-    return kept
+class Repo(NamedTuple):
+    repo_id: str
+    is_public: bool | None  # None if it is yet to be made
 
 
 class Actions:
     def __init__(self, hosted: bool) -> None:
         self.hosted = hosted
         self.launcher = Launcher(hosted, after_run=self._after_run)
-        self.downloads = tempfile.TemporaryDirectory()
+        self.uploads = Uploads()
+        self.deleted: set[str] = set()  # the ids of runs, which a remembered search of the Hub may still list
 
     def _after_run(self, run: Run, token: str | None) -> None:
         caretaker.keep_telling_hub(run, lambda: self.launcher.ask(["stop", str(run.path)], token))
@@ -52,7 +46,7 @@ class Actions:
         """A run by its name, which is looked up and never used as a path."""
         run = next((run for run in (self.launcher.current(), *Run.all()) if run and run.name == name), None)
         if run is None:
-            raise UserError("Choose a run first.")
+            raise UserError("That run is not here any more. Choose another.")
         caller.check_may_see(run)
         return run
 
@@ -67,31 +61,33 @@ class Actions:
             else (None, {key: status[key] for key in BARE_FIGURES if key in status})
         )
 
-    def admit(self, caller: Caller, settings: Settings, uploads: Sequence[str] = ()) -> None:
-        """`uploads` are files that the web server received, and so may be read."""
+    def admit(self, caller: Caller, settings: Settings) -> None:
         caller.check_may_start()
         if settings.trust_remote_code:
             raise UserError("The page never runs a repo's own code. Use --trust-remote-code on the command line.")
         if self.hosted:
             own = self.runs(caller)
-            hosting.confine(settings, [run.model for run in own], [*(run.uploads for run in own), *map(Path, uploads)])
+            data = [self.uploads.folder_of(caller), *(run.uploads for run in own)]
+            hosting.confine(settings, [run.model for run in own], data)
 
-    def start(self, caller: Caller, settings: Settings, uploads: Sequence[str] = ()) -> Run:
-        self.admit(caller, settings, uploads)
+    def start(self, caller: Caller, settings: Settings) -> Run:
+        self.admit(caller, settings)
         if settings.push_to not in (None, "auto"):
             repos.check_name(str(settings.push_to))
         with self.launcher.idle():
             # A run's settings, sent again, make a new run.
             run = Run(settings.output) if settings.output and not Run(settings.output).exists() else Run.new()
             run.check_unused()
-            settings = settings.but(data=take_in_uploads(run, settings.data, uploads))
+            title = names.new_title(settings, self.runs(caller))
+            settings = settings.but(data=take_in_uploads(run, settings.data, self.uploads.folder_of(caller)))
             lifecycle.create(run, settings, Record(starter=caller.name, space=os.environ.get("SPACE_ID")))
+            names.set_title(run, title)
             arguments = ["train", "--config", str(run.config_path), "--output", str(run.path)]
             self.launcher.launch(run, arguments, caller.token, settings)
         return run
 
-    def stop(self, caller: Caller) -> str:
-        run = self.launcher.current()
+    def stop(self, caller: Caller, name: str | None = None) -> str:
+        run = self.launcher.current() if name is None else self.find(caller, name)
         if run is None or "stop" not in lifecycle.actions(run, status := self.launcher.status(run)):
             return Message("No run is in progress.")
         caller.check_may_see(run)
@@ -113,12 +109,14 @@ class Actions:
             self.launcher.launch(run, ["resume", str(run.path)], caller.token, run.settings())
 
     def runs_on_hub(self, caller: Caller) -> dict[str, Record]:
-        """The caller's unfinished runs that are not on this disk."""
-        if not (caller.may_start and caller.token):
-            return {}
-        here = {run.record().run_id for run in Run.all()}
-        found = search.runs_to_offer(caller.token)
-        return {repo_id: marker for repo_id, marker in found.items() if marker.run_id not in here}
+        """The caller's unfinished runs there."""
+        return search.runs_to_offer(caller.token) if caller.may_start and caller.token else {}
+
+    def not_here(self, markers: dict[str, Record]) -> list[str]:
+        if not markers:
+            return []
+        known = {run.record().run_id for run in Run.all()} | self.deleted
+        return [repo_id for repo_id, marker in markers.items() if marker.run_id not in known]
 
     def resume_from_hub(self, caller: Caller, repo_id: str) -> None:
         caller.check_may_start()
@@ -132,76 +130,77 @@ class Actions:
                     run_id=marker.run_id, starter=caller.name, space=os.environ.get("SPACE_ID"), awaits_download=True
                 )
                 lifecycle.create(run, Settings(push_to=repo_id), record)
+                names.set_title(run, repo_id)
             self.launcher.launch(run, ["resume", str(run.path)], caller.token, run.settings())
 
-    def publish(self, caller: Caller, name: str | None, repo_id: str | None, public: bool = False) -> str:
+    def look_up_repo(self, caller: Caller, push_to: str, automatic_name: str, run_id: str, overwrite: bool) -> Repo:
+        """Where a model would go. Nothing is created."""
+        caller.check_may_start()
+        repo_id = destination.choose(push_to, automatic_name, run_id, overwrite, caller.token)
+        try:
+            return Repo(repo_id, not repos.is_private(repo_id, caller.token))
+        except HubError as error:
+            if not error.not_found:
+                raise
+        return Repo(repo_id, None)
+
+    def publish(
+        self, caller: Caller, name: str | None, repo_id: str | None, public: bool = False, overwrite: bool = False
+    ) -> str:
         run = self.find(caller, name)
         self.check_is_starter(caller, run)
-        message = self._ask(
-            caller, ["publish", str(run.path), *as_flags({"push_to": repo_id or None, "public": public})]
-        )["message"]
+        flags = as_flags({"push_to": repo_id or None, "public": public, "overwrite": overwrite})
+        message = self._ask(caller, ["publish", str(run.path), *flags])["message"]
         if not self.launcher.is_busy():
             caretaker.pause_if_done(run, caller.token)
         return message
+
+    def rename(self, caller: Caller, name: str | None, title: str) -> None:
+        run = self.find(caller, name)
+        if not (title := names.tidy(title)):
+            raise UserError("Type a name.")
+        if title in (names.title_of(other) for other in self.runs(caller) if other.path != run.path):
+            raise UserError("Another run is called {title}. Choose another name.", title=title)
+        names.set_title(run, title)
 
     def delete(self, caller: Caller, name: str | None) -> None:
         run = self.find(caller, name)
         with self.launcher.mutex:
             lifecycle.check(run, "delete", self.launcher.status(run))
+            run_id = run.record().run_id
             self._ask(caller, ["delete", str(run.path)])
+            self.deleted.add(run_id)
 
-    def archive(self, caller: Caller, name: str | None) -> str:
+    def archive(self, caller: Caller, name: str | None) -> Iterator[bytes]:
         run = self.find(caller, name)
         lifecycle.check(run, "use", self.launcher.status(run))
-        archive = Path(self.downloads.name) / f"{run.name}.zip"
-        with zipfile.ZipFile(archive, "w") as file:  # not compressed: weights hardly shrink
-            for inner, path in files_under(run.model).items():
-                file.write(path, inner)
-        return str(archive)
+        return zipped(run.model)
 
-    def inspect(self, caller: Caller, settings: Settings, uploads: Sequence[str], with_base: bool) -> dict[str, Any]:
-        self.admit(caller, settings, uploads)
-        names = [
-            *READING_SETTINGS,
-            *PAIR_SETTINGS,
-            "seq_len",
-            *(["base", "tokenizer"] * (with_base and not settings.is_new)),
-        ]
-        return self._ask(caller, ["inspect", *as_flags(settings.model_dump(include=set(names)))])
+    def inspect(self, caller: Caller, settings: Settings, unwanted: threading.Event | None = None) -> dict[str, Any]:
+        self.admit(caller, settings)
+        flags = as_flags(settings.model_dump(include=set(INSPECTED_SETTINGS)))
+        return self._ask(caller, ["inspect", *flags], unwanted)
 
-    def plan(self, caller: Caller, settings: Settings, uploads: Sequence[str]) -> dict[str, Any]:
-        self.admit(caller, settings, uploads)
-        self._check_cores_are_free()
-        return self.launcher.ask(["plan", *as_flags(settings.differences())], caller.token, settings)
+    def plan(self, caller: Caller, settings: Settings, unwanted: threading.Event) -> dict[str, Any]:
+        self.admit(caller, settings)
+        self.check_cores_are_free()
+        return self.launcher.ask(["plan", *as_flags(settings.differences())], caller.token, settings, unwanted)
 
-    def evaluate(self, caller: Caller, settings: Settings, uploads: Sequence[str]) -> dict[str, Any]:
-        self.admit(caller, settings, uploads)
-        self._check_cores_are_free()
+    def evaluate(self, caller: Caller, settings: Settings, unwanted: threading.Event) -> dict[str, Any]:
+        self.admit(caller, settings)
+        self.check_cores_are_free()
         values = settings.model_dump(include={"base", *READING_SETTINGS, *PAIR_SETTINGS})
-        return self._ask(caller, ["evaluate", *as_flags(values | {"eval_tokens": EVALUATED_TOKENS})])
+        return self._ask(caller, ["evaluate", *as_flags(values | {"eval_tokens": EVALUATED_TOKENS})], unwanted)
 
-    def compare(self, caller: Caller, name: str | None, prompt: str, sampling: dict[str, Any]) -> Iterator[list[str]]:
-        """The base's continuation and the new model's, as they grow."""
-        run = self.find(caller, name)
+    def compare(self, caller: Caller, run_names: Sequence[str], unwanted: threading.Event) -> Any:
+        runs = [self.find(caller, name) for name in run_names]
         caller.check_may_start()
-        self._check_cores_are_free()
-        settings = run.settings()
-        shared = sampling | {"prompt": prompt.replace("\0", ""), "chat_template": settings.chat_template}
-        models = [{"base": settings.base, "tokenizer": settings.tokenizer}] * (not settings.is_new) + [
-            {"base": str(run.model)}
-        ]
-        for outputs in self.launcher.stream(
-            [["generate", *as_flags(model | shared)] for model in models], caller.token
-        ):
-            yield (
-                [prompt + output for output in outputs]
-                if not settings.is_new
-                else ["(The run began from random weights.)", prompt + outputs[0]]
-            )
+        self.check_cores_are_free()
+        return self._ask(caller, ["compare", *(str(run.path) for run in runs)], unwanted)
 
-    def _check_cores_are_free(self) -> None:
+    def check_cores_are_free(self) -> None:
         if self.launcher.is_busy():
-            raise UserError("A run is in progress, and this would slow it several times over. Try again when it ends.")
+            raise UserError(CORES_ARE_BUSY)
 
-    def _ask(self, caller: Caller, arguments: list[str]) -> dict[str, Any]:
-        return self.launcher.ask(arguments, caller.token)
+    def _ask(self, caller: Caller, arguments: list[str], unwanted: threading.Event | None = None) -> dict[str, Any]:
+        return self.launcher.ask(arguments, caller.token, unwanted=unwanted)

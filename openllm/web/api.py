@@ -1,15 +1,36 @@
 """The routes for scripts."""
 
+import functools
+import html
 import time
+from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
 
-from openllm.messages import UserError
+from openllm.messages import UserError, explain
 from openllm.runs.folder import ACTIVE
 from openllm.settings import SIZES, make_settings
+from openllm.web.access import Caller, identify
 from openllm.web.actions import Actions
-from openllm.web.events import caller_of, explained
+
+
+def caller_of(token: gr.OAuthToken | None) -> Caller:
+    return identify(token.token if token else None)
+
+
+def explained(route: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(route)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        try:
+            return route(*arguments, **options)
+        except Exception as error:
+            if (message := explain(error)) is None:
+                raise
+            # Gradio shows the text as HTML.
+            raise gr.Error(html.escape(message, quote=False), print_exception=False) from None
+
+    return wrapper
 
 
 def add_routes(actions: Actions) -> None:

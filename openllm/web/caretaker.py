@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from openllm.hub import space
 from openllm.hub.client import HubError, whoami
-from openllm.messages import UserError, warn
+from openllm.messages import Message, UserError, sentences, warn
 from openllm.runs import lifecycle, search
 from openllm.runs.folder import READY, Record, Run
 from openllm.settings import Settings
@@ -69,33 +69,46 @@ def pause_if_done(run: Run, token: str | None) -> None:
                 raise UserError("A pause would wipe an earlier model that is not on the Hub; see History.")
             space.pause(os.environ["SPACE_ID"], token)
         except UserError as error:
-            warning = f"The Space is still billing; pause it yourself. {error}"
+            warning = Message("The Space is still billing; pause it yourself. {error}", error=error)
             run.update_status(warnings=[*status.get("warnings", []), warning])
 
 
-def outlook(caller: Caller, settings: Settings, uploads: bool) -> str:
+def outlook(caller: Caller, settings: Settings) -> Message:
     """What the machine will do without being asked, for the page to say before Start."""
-    sentences = [after_a_restart(caller, settings, uploads)]
+    said = [after_a_restart(caller, settings)]
     if machine.in_space() and not machine.on_paid_hardware():
-        sentences.append("On free hardware it sleeps after 48 hours without a visitor, and restarts at the next visit.")
+        said.append(
+            Message("On free hardware it sleeps after 48 hours without a visitor, and restarts at the next visit.")
+        )
     if machine.on_paid_hardware() and not os.environ.get("HF_TOKEN"):
-        sentences.append("With no HF_TOKEN secret it may be unable to pause itself, and it bills until it is paused.")
-    return " ".join(sentences)
+        said.append(
+            Message("With no HF_TOKEN secret it may be unable to pause itself, and it bills until it is paused.")
+        )
+    return sentences(*said)
 
 
-def after_a_restart(caller: Caller, settings: Settings, uploads: bool) -> str:
+def after_a_restart(caller: Caller, settings: Settings) -> Message:
     if not machine.in_space():
-        return "If this machine restarts, the run will not go on by itself: open this page and click Resume."
-    lost = "If the Space restarts, this run cannot resume, because "
-    if not settings.push_to:
-        return lost + "it is not published to the Hub and the disk is wiped."
-    if os.path.isabs(settings.base):
-        return lost + "its base is only on this disk. Publish that model first, and use its repo as the base."
-    if (uploads or any(map(os.path.isabs, settings.data))) and not settings.backup_data:
-        return lost + "the uploaded text is not kept in a private dataset."
-    manual = "If the Space restarts, this run will not resume by itself, because {}. Sign in again and click Resume."
+        return Message("The run goes on if you close this page. If the machine restarts, come back and click Resume.")
+    if reason := why_it_cannot_resume(settings):
+        return Message("If the Space restarts, this run cannot resume, because {reason}.", reason=reason)
     if not caller.is_owner:
-        return manual.format("only the owner's runs do")
-    if identify(os.environ.get("HF_TOKEN")).name != caller.name:
-        return manual.format("the Space has no HF_TOKEN secret of yours")
-    return "If the Space restarts, this run resumes by itself from the Hub."
+        reason = Message("only the owner's runs do")
+    elif identify(os.environ.get("HF_TOKEN")).name != caller.name:
+        reason = Message("the Space has no HF_TOKEN secret of yours")
+    else:
+        return Message("If the Space restarts, this run resumes by itself from the Hub.")
+    return Message(
+        "If the Space restarts, this run will not resume by itself, because {reason}. Sign in again and click Resume.",
+        reason=reason,
+    )
+
+
+def why_it_cannot_resume(settings: Settings) -> Message | None:
+    if not settings.push_to:
+        return Message("it is not published to the Hub and the disk is wiped")
+    if os.path.isabs(settings.base):
+        return Message("its base is only on this disk. Publish that model first, and use its repo as the base")
+    if any(map(os.path.isabs, settings.data)) and not settings.backup_data:
+        return Message("the uploaded text is not kept in a private dataset")
+    return None

@@ -1,179 +1,130 @@
-"""The settings form: a simple first screen, and every other setting in folded groups."""
+"""From what the user chose to a run's settings, and back. A suggestion fills only what the user has not touched."""
 
-import itertools
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import gradio as gr
-
+from openllm.data.advice import CHARACTERS_PER_TOKEN, GOOD_PASSES, suggest
 from openllm.messages import UserError
-from openllm.settings import DEFAULT_DATA, SIZES, Settings, make_settings
-from openllm.settings.asked import applies, declared, names_in_order
-from openllm.web.controls import from_control, make_control, to_control
-from openllm.web.events import Values
+from openllm.settings import DEFAULT_DATA, DEMO, PRESETS, Settings, make_settings
+from openllm.settings.asked import RUN_LENGTHS, applies, declared, names_in_order
+from openllm.web.controls import from_control, to_control
+from openllm.web.state import OTHER, Form
+from openllm.web.transfers import is_in_a_run
 
-DEFAULT, SAMPLE, UPLOAD, NAMED = "default", "sample", "upload", "named"
-BASES = [
-    *((f"OpenLLM {size}", size) for size in SIZES),
-    ("distilbert/distilgpt2", "distilbert/distilgpt2"),
-    ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M"),
-    ("Tiny demo base", "demo"),
-    ("New model, from random weights", "scratch"),
-]
-SLIDERS = {
-    "steps": ("Steps", 100, 10_000, 10),
-    "learning_rate": ("Learning rate", 1e-5, 1e-3, 1e-5),
-    "batch_size": ("Batch size", 1, 16, 1),
-}
-NO_TOKEN = "Needs a token: set HF_TOKEN and restart the page. Without it, you can download the model."
-FIRST_SCREEN = ("base", "data", "push_to", "public", "backup_data", *SLIDERS)
-FOLDED = [name for name in names_in_order() if name not in FIRST_SCREEN and declared(name).on_page]
+BASES = (
+    "small",
+    "medium",
+    "large",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-135M",
+    "distilbert/distilgpt2",
+    "demo",
+    "scratch",
+)
+OWN_CONTROLS = ("base", "data", "push_to")  # they are fields of the form, and the others are among its values
+NAMES = [name for name in names_in_order() if declared(name).on_page and name not in OWN_CONTROLS]
+NEED_A_REPO = ("public", "backup_data", "overwrite")
+SUGGESTED_LENGTHS = {"epochs": GOOD_PASSES, "minutes": 30}
+# Loaded settings count these as touched even at their defaults, or a suggestion would replace them.
+OFTEN_SUGGESTED = {*DEMO, "accumulation", "stage"}
 
 
-class Form:
-    def __init__(self, hosted: bool, has_token: bool) -> None:
-        """Lays out the first screen. `add_folded` lays out the rest, further down."""
-        self.hosted = hosted
-        defaults, typed = Settings(), "a Hub repo" if hosted else "a Hub repo or a folder"
-        self.base = gr.Dropdown(
-            BASES, value="small", label="Base model", info=f"Choose a size, or type {typed}", allow_custom_value=True
-        )
-        choices = [("OpenLLM's Wikipedia text", DEFAULT), ("Built-in sample", SAMPLE), ("Upload files", UPLOAD)]
-        self.source = gr.Radio(
-            [*choices, ("Hub dataset" if hosted else "Hub dataset or path", NAMED)], value=DEFAULT, label="Data"
-        )
-        self.files = gr.File(
-            label="Documents, tables or zips",
-            file_count="multiple",
-            visible=False,
-            height=130,
-            elem_id="files",
-        )
-        self.names = gr.Textbox(
-            label="Datasets", info="OWNER/NAME[:CONFIG[:SPLIT]][@REVISION], one to a line", max_lines=5, visible=False
-        )
-        self.replay = gr.Checkbox(
-            True,
-            label="Replay the base's original text",
-            info="A quarter of the tokens, so that it forgets less",
-            visible=False,
-        )
-        self.sliders = {
-            name: gr.Slider(low, high, getattr(defaults, name) or 3e-4, step=step, label=label, buttons=[])
-            for name, (label, low, high, step) in SLIDERS.items()
-        }
-        with gr.Group():
-            self.publish = gr.Checkbox(has_token, label="Publish to the Hub", info=None if has_token else NO_TOKEN)
-            self.repo = gr.Textbox(
-                label="Repo", placeholder="OWNER/NAME, or blank for auto", max_lines=1, visible=has_token
-            )
-            self.public = gr.Checkbox(False, label="Make it public", visible=has_token)
-            self.backup = gr.Checkbox(
-                hosted,
-                label="Keep the uploaded text in a private dataset",
-                info="So that the run survives a restart",
-                visible=False,
-            )
-        self.folded: dict[str, Any] = {}
-        self.groups: dict[str, gr.Accordion] = {}
+def picked_base(form: Form) -> str:
+    """The sample comes with a base that needs no network."""
+    return form.base or ("demo" if form.source == "sample" else "small")
 
-    def add_folded(self) -> None:
-        defaults = Settings().model_dump()
-        for title, group in itertools.groupby(FOLDED, lambda name: declared(name).section):
-            names = list(group)
-            with gr.Accordion(title, open=False, visible=any(applies(name, defaults) for name in names)) as accordion:
-                if title == "Training":
-                    self.other_rate = gr.Textbox(
-                        label="Other learning rate",
-                        info="auto to pick it by short trials, or any number; in place of the slider",
-                        max_lines=1,
-                    )
-                with gr.Row(elem_classes="settings"):
-                    self.folded |= {name: make_control(name, applies(name, defaults)) for name in names}
-            self.groups[title] = accordion
 
-    @property
-    def controls(self) -> list[Any]:
-        text = [self.source, self.files, self.names, self.replay]
-        destination = [self.publish, self.repo, self.public, self.backup]
-        return [self.base, *text, *self.sliders.values(), *destination, self.other_rate, *self.folded.values()]
+def base_of(form: Form) -> str:
+    if form.base != OTHER:
+        return picked_base(form)
+    if not form.typed_base.strip():
+        raise UserError("Type the model's name, or choose one from the list.")
+    return form.typed_base.strip()
 
-    @property
-    def deciders(self) -> list[Any]:
-        """The controls that decide which others are shown."""
-        folded = [self.folded[name] for name in ("method", "epochs", "minutes")]
-        return [self.base, self.source, self.names, self.publish, self.other_rate, *folded]
 
-    @property
-    def everything(self) -> list[Any]:
-        return [*self.controls, *self.groups.values()]
+def data_of(form: Form, uploads: Iterable[str]) -> list[str]:
+    """`uploads` are the places of the form's uploads."""
+    if form.source in (None, "default"):
+        return [DEFAULT_DATA]
+    if form.source == "sample":
+        return ["sample"]
+    if form.source == "upload":
+        data = list(uploads)
+    elif form.source == "earlier":
+        data = form.earlier
+    else:
+        data = [line.strip() for line in form.names.splitlines() if line.strip()]
+    if not data:
+        raise UserError("There is no text yet. Upload files or name a dataset, or choose other text.")
+    return data
 
-    def offers_replay(self, values: Values) -> bool:
-        base = str(values[self.base])
-        return values[self.source] in (UPLOAD, NAMED) and (base in SIZES or "/openllm-" in base)
 
-    def offers_backup(self, values: Values) -> bool:
-        earlier_upload = values[self.source] == NAMED and any(
-            map(os.path.isabs, (values[self.names] or "").splitlines())
-        )
-        return self.hosted and values[self.publish] and (values[self.source] == UPLOAD or earlier_upload)
+def is_touched(form: Form, name: str) -> bool:
+    return str(form.values.get(name, "")).strip() != ""
 
-    def uploads(self, values: Values) -> list[str]:
-        return list(map(str, values[self.files] or [])) if values[self.source] == UPLOAD else []
 
-    def settings(self, values: Values) -> Settings:
-        deciding = {"base": values[self.base], "method": values[self.folded["method"]]}
-        chosen = {name: from_control(name, values[it]) for name, it in self.folded.items() if applies(name, deciding)}
-        chosen |= {name: values[slider] for name, slider in self.sliders.items()}
-        if chosen["epochs"] or chosen["minutes"]:
-            del chosen["steps"]
-        named = from_control("data", values[self.names]) if (values[self.names] or "").strip() else []
-        sources = {DEFAULT: [DEFAULT_DATA], SAMPLE: ["sample"], UPLOAD: self.uploads(values), NAMED: named}
-        if not (data := sources[values[self.source]]):
-            raise UserError("There is no text yet. Upload files or name a dataset, or choose other data.")
-        if self.offers_replay(values) and values[self.replay] and not chosen["replay_data"]:
-            chosen["replay_data"] = [DEFAULT_DATA]
-        chosen["learning_rate"] = (values[self.other_rate] or "").strip() or chosen["learning_rate"]
-        if values[self.publish]:
-            chosen |= {"push_to": (values[self.repo] or "").strip() or "auto", "public": values[self.public]}
-            chosen["backup_data"] = values[self.backup] and self.offers_backup(values)
-        return make_settings(chosen | {"base": (values[self.base] or "").strip(), "data": data})
+def fits_itself_to_data(form: Form) -> bool:
+    """Whether steps are suggested from the size of the text. The built-in jobs have their own."""
+    is_demo = form.source == "sample" and picked_base(form) == "demo"
+    return form.source not in (None, "default") and not is_demo
 
-    def visibility(self, values: Values) -> Values:
-        deciding = {"base": values[self.base], "method": values[self.folded["method"]]}
-        source, publishes = values[self.source], values[self.publish]
-        shown = {control: applies(name, deciding) for name, control in self.folded.items() if declared(name).when}
-        shown |= {self.files: source == UPLOAD, self.names: source == NAMED, self.replay: self.offers_replay(values)}
-        shown |= {self.repo: publishes, self.public: publishes, self.groups["New model"]: deciding["base"] == "scratch"}
-        shown[self.backup] = self.offers_backup(values)
-        replaced = {"steps": [self.folded["epochs"], self.folded["minutes"]], "learning_rate": [self.other_rate]}
-        usable = {self.sliders[name]: not any(values[it] for it in others) for name, others in replaced.items()}
-        updates = {control: gr.update(visible=visible) for control, visible in shown.items()}
-        return updates | {slider: gr.update(interactive=is_usable) for slider, is_usable in usable.items()}
 
-    def showing(self, changes: dict[str, Any]) -> Values:
-        """The updates that put these settings into the form."""
-        updates: Values = {
-            self.folded[name]: to_control(name, value) for name, value in changes.items() if name in self.folded
-        }
-        if "learning_rate" in changes:
-            updates[self.other_rate] = "auto" if changes["learning_rate"] == "auto" else ""
-        for name, (_, low, high, _) in SLIDERS.items():
-            if (value := changes.get(name)) not in (None, "auto"):  # a stored value outside the usual range widens it
-                updates[self.sliders[name]] = gr.update(value=value, minimum=min(low, value), maximum=max(high, value))
-        if "base" in changes:
-            updates[self.base] = changes["base"]
-        if "data" in changes:
-            names = list(changes["data"])
-            source = DEFAULT if names == [DEFAULT_DATA] else SAMPLE if names == ["sample"] else NAMED
-            updates |= {self.source: source, self.names: to_control("data", names) if source == NAMED else ""}
-            updates[self.replay] = source != NAMED  # for named data, the settings say what to replay
-        if "push_to" in changes:
-            updates |= {
-                self.publish: bool(changes["push_to"]),
-                self.repo: "" if changes["push_to"] in (None, "auto") else changes["push_to"],
-            }
-        switches = {"public": self.public, "backup_data": self.backup}
-        # Settings without local data say nothing of whether to keep it.
-        said = changes.keys() - ([] if any(map(os.path.isabs, changes.get("data", ()))) else ["backup_data"])
-        return updates | {control: changes[name] for name, control in switches.items() if name in said}
+def suggestions(form: Form, report: Mapping[str, Any], reading: Settings | None, is_hosted: bool) -> dict[str, Any]:
+    """A value for every control. `report` is the data's preview, if there is one yet, by the settings `reading`."""
+    preset = str(form.values.get("preset", "plain"))
+    values = {name: Settings.model_fields[name].default for name in NAMES} | SUGGESTED_LENGTHS
+    if picked_base(form) == "demo":
+        values |= {name: value for name, value in DEMO.items() if name in NAMES}
+    values |= PRESETS.get(preset, {})
+    if reading and "suggested" in report and fits_itself_to_data(form):
+        tokens = report.get("total_characters", report["characters"]) / CHARACTERS_PER_TOKEN
+        values |= suggest(tokens, reading.but(preset=preset) if preset in PRESETS else reading)
+    if report.get("stage") not in (None, "pretrain"):
+        values["stage"] = report["stage"]
+    return values | {"backup_data": is_hosted and form.source in ("upload", "earlier")}
+
+
+def applicable(form: Form, suggested: Mapping[str, Any], publishes: bool) -> list[str]:
+    """The settings that have an effect. The others keep what was typed into them, for when they apply again."""
+    deciding = {**suggested, **form.values, "base": picked_base(form)}
+    idle = {*RUN_LENGTHS, *(() if publishes else NEED_A_REPO)} - {form.length}
+    return [name for name in NAMES if name not in idle and applies(name, deciding)]
+
+
+def typed_values(form: Form, names: Iterable[str]) -> dict[str, Any]:
+    return {name: from_control(name, form.values[name]) for name in names if is_touched(form, name)}
+
+
+def settings_of(form: Form, data: list[str], suggested: Mapping[str, Any], publishes: bool) -> Settings:
+    names = applicable(form, suggested, publishes)
+    values = {name: suggested[name] for name in names} | typed_values(form, names)
+    push_to = (form.repo.strip() or "auto") if publishes else None
+    return make_settings({}, values | {"base": base_of(form), "data": data, "push_to": push_to})
+
+
+def form_of(settings: Settings, listed_bases: Iterable[str]) -> Form:
+    """The form that gives these settings."""
+    length = next((name for name in ("epochs", "minutes") if getattr(settings, name)), "steps")
+    names = (settings.differences().keys() | OFTEN_SUGGESTED) & set(NAMES)
+    if any(map(os.path.isabs, settings.data)):  # other settings say nothing of whether to keep local data
+        names.add("backup_data")
+    fields = {
+        "values": {name: to_control(name, getattr(settings, name)) for name in names},
+        "length": length,
+        "publish": settings.push_to is not None,
+        "repo": "" if settings.push_to in (None, "auto") else settings.push_to,
+    }
+    return Form.model_validate(fields | base_fields(settings.base, listed_bases) | data_fields(list(settings.data)))
+
+
+def base_fields(base: str, listed_bases: Iterable[str]) -> dict[str, str]:
+    return {"base": base} if base in listed_bases else {"base": OTHER, "typed_base": base}
+
+
+def data_fields(data: list[str]) -> dict[str, Any]:
+    if data in ([DEFAULT_DATA], ["sample"]):
+        return {"source": "sample" if data == ["sample"] else "default"}
+    if any(map(is_in_a_run, data)):
+        return {"source": "earlier", "earlier": data}
+    return {"source": "named", "names": "\n".join(data)}

@@ -6,16 +6,16 @@ import secrets
 import signal
 import sys
 import threading
-from pathlib import Path
 
 import gradio as gr
 
-from openllm.data.reading import limits
 from openllm.runs.folder import runs_folder
 from openllm.system import machine
 from openllm.web import caretaker
 from openllm.web.actions import Actions
-from openllm.web.page import build_page
+from openllm.web.language import LANGUAGES, words_in
+from openllm.web.page import build_page, head
+from openllm.web.routes import app_options
 
 USER = "openllm"
 
@@ -42,6 +42,12 @@ def credentials(host: str) -> tuple[str, str] | None:
     return USER, password
 
 
+def password_hint() -> str:
+    """Gradio's password page is made once for all visitors, so it speaks every language."""
+    hint = Message("The user is {user}. The password is OPENLLM_PASSWORD, or was printed at the start.", user=USER)
+    return "<br>".join(["<strong>OpenLLM Space</strong>", *(words_in(language)(hint) for language in LANGUAGES)])
+
+
 def serve() -> None:
     in_space = machine.in_space()
     if in_space:
@@ -59,19 +65,17 @@ def serve() -> None:
         signal.signal(signal.SIGTERM, shut_down)
     build_page(actions).launch(
         server_name=host,
-        auth=credentials(host),
+        auth=(auth := credentials(host)),
+        auth_message=password_hint() if auth else None,
+        app_kwargs=app_options(actions),
         share=False,
-        max_file_size=limits.UPLOAD_BYTES,
+        max_file_size=1,  # Gradio's own route takes files from anyone; the page has one that checks its caller
         blocked_paths=[str(runs_folder())],
         # System fonts, so that the page needs no network.
         theme=gr.themes.Default(
             primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
-        ).set(
-            body_text_color_subdued="*neutral_500",
-            button_primary_background_fill="*primary_600",
-            link_text_color_dark="*primary_400",
         ),
-        css=Path(__file__).with_name("style.css").read_text(),
+        head=head(),
         footer_links=["api"],
         run_history=False,
         enable_monitoring=False,

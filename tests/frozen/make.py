@@ -22,12 +22,13 @@ HUB = Hub().start()
 os.environ |= {"HF_ENDPOINT": HUB.url, "HF_HOME": str(ORIGIN / ".cache"), "HF_HUB_DISABLE_XET": "1"}
 os.environ |= {"HF_TOKEN": "write-alice", "OMP_NUM_THREADS": "1"}
 
-import openllm  # noqa: E402
-from openllm import cli  # noqa: E402
 from openllm.config import Settings, make_settings  # noqa: E402
-from openllm.data.corpus import Corpus  # noqa: E402
 from openllm.run import Record  # noqa: E402
 from openllm.storage import versioned_bytes  # noqa: E402
+
+import openllm  # noqa: E402
+from openllm import cli  # noqa: E402
+from openllm.data.corpus import Corpus  # noqa: E402
 from openllm.training.learner import Learner  # noqa: E402
 from openllm.training.prepare import prepare  # noqa: E402
 from tests.support import fixtures  # noqa: E402
@@ -119,6 +120,7 @@ def first_batches(run):
 
 def public_surface():
     from openllm.web.desk import Desk
+
     from openllm.web.page import build_page
 
     def describe(action):

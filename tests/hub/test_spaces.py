@@ -87,14 +87,14 @@ def test_a_sign_in_that_may_not_make_a_repo_public_says_where_to(signed_in, monk
 def test_a_space_that_may_not_pause_itself_says_so_before_and_after(hub, signed_in, base, monkeypatch):
     monkeypatch.setenv("ACCELERATOR", "t4-small")
     hub.add("space", "alice/trainer", base)
-    before = caretaker.outlook(identify(signed_in), Settings(), uploads=False)
+    before = caretaker.outlook(identify(signed_in), Settings())
     assert "unable to pause itself" in before and "sleeps" not in before
     (run := Run.new()).save(Settings(), Record())
     run.update_status(status="Completed", published=True)
     caretaker.pause_if_done(run, signed_in)
     assert "still billing" in run.stored_status()["warnings"][0]
     monkeypatch.setenv("HF_TOKEN", "write-alice")
-    assert "pause" not in caretaker.outlook(identify(signed_in), Settings(), uploads=False)
+    assert "pause" not in caretaker.outlook(identify(signed_in), Settings())
 
 
 def test_a_sign_in_that_has_expired_is_not_called_a_missing_repo(hub, signed_in, monkeypatch):

@@ -1,0 +1,257 @@
+"""What each button does. A click carries its run with it, and answers with changes to the page's state."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from openllm.hub.download import DATASET_NAME
+from openllm.messages import Message, UserError, explain
+from openllm.runs import hosting
+from openllm.settings import Settings, make_settings
+from openllm.settings.stored import as_stored, read_settings_file
+from openllm.system import machine
+from openllm.web import names
+from openllm.web.form import base_fields, form_of
+from openllm.web.state import Changes, Dialog, Notice
+from openllm.web.transfers import PREFIX
+from openllm.web.views.history import History
+from openllm.web.views.run import NEXT_STAGES, RunView
+from openllm.web.views.setup import Setup
+from openllm.web.views.trying import Evaluation, PlaygroundView
+from openllm.web.visit import Visit
+
+START = "start"  # the place of notices beside that button
+
+
+class Click(BaseModel):
+    action: str
+    place: str = START  # where its notice is shown
+    run: str | None = None
+    repo: str = ""
+    finding: int = 0
+    dialog: Dialog | None = None  # as it stood when its button was drawn
+    file_name: str = ""
+    text: str = ""
+
+
+class Answer(BaseModel):
+    changes: Changes = {}
+    reveal: str | None = None  # the id of what to scroll to
+
+
+def notice(visit: Visit, place: str, message: str, is_error: bool = False) -> Changes:
+    return {"notice": Notice(place=place, text=visit.words(message), is_error=is_error).model_dump()}
+
+
+def chosen_run(visit: Visit, click: Click) -> RunView:
+    return RunView(visit, visit.actions.find(visit.caller, click.run))
+
+
+def start(visit: Visit, _: Click) -> Answer:
+    visit.caller.check_may_start()
+    if visit.moment.upload:
+        raise UserError("Wait until the upload has ended.")
+    visit.background.forget_failures(visit.page)
+    setup = Setup(visit, waits=True)
+    if setup.settings is None:
+        raise UserError(setup.problem or "")
+    if setup.settings.push_to not in (None, "auto") and (destination := setup.destination) and destination.lookup:
+        destination.lookup.ended.wait()
+        if destination.problem:
+            raise UserError(destination.problem)
+    visit.actions.start(visit.caller, setup.settings)
+    return Answer(reveal="run")
+
+
+def estimate(visit: Visit, _: Click) -> Answer:
+    if (setup := Setup(visit)).can_estimate:
+        setup.ask_for_estimate()
+    return Answer()
+
+
+def try_again(visit: Visit, _: Click) -> Answer:
+    visit.background.forget_failures(visit.page)
+    return Answer()
+
+
+def stop(visit: Visit, click: Click) -> Answer:
+    visit.actions.stop(visit.caller, click.run or "")
+    return Answer()
+
+
+def resume(visit: Visit, click: Click) -> Answer:
+    visit.actions.resume(visit.caller, click.run)
+    return Answer(changes={"tab": "train"}, reveal="run")
+
+
+def resume_from_hub(visit: Visit, click: Click) -> Answer:
+    visit.actions.resume_from_hub(visit.caller, click.repo)
+    return Answer(changes={"tab": "train"}, reveal="run")
+
+
+def publish(visit: Visit, click: Click) -> Answer:
+    view, dialog = chosen_run(visit, click), click.dialog
+    if dialog is None or dialog != view.dialog:
+        raise UserError("The destination has just changed. Look at it, and click again.")
+    if lookup := view.destination.lookup:
+        lookup.ended.wait()
+    if problem := view.destination.problem:
+        raise UserError(problem)
+    try:
+        visit.actions.publish(visit.caller, view.name, dialog.repo.strip(), dialog.public, dialog.overwrite)
+    finally:
+        visit.background.run_repos.give_up(visit.page)  # what was learned of the repo may not hold any more
+    return Answer(changes={"dialog": None})
+
+
+def rename(visit: Visit, click: Click) -> Answer:
+    visit.actions.rename(visit.caller, click.run, visit.state.dialog.title if visit.state.dialog else "")
+    return Answer(changes={"dialog": None})
+
+
+def delete(visit: Visit, click: Click) -> Answer:
+    title = chosen_run(visit, click).title
+    visit.actions.delete(visit.caller, click.run)
+    return Answer(changes={"dialog": None} | notice(visit, "top", Message("“{title}” was deleted.", title=title)))
+
+
+def prepared(visit: Visit, changes: Changes, message: Message) -> Answer:
+    """The form is changed, and nothing is started."""
+    return Answer(changes=changes | {"tab": "train"} | notice(visit, START, message), reveal="setup")
+
+
+def with_settings_of(visit: Visit, view: RunView, changes: dict[str, Any]) -> Changes:
+    """Where the user has said whether and where to publish, that stays."""
+    asked = make_settings(view.record.asked or as_stored(view.settings))
+    form = form_of(asked.but(**changes, push_to=asked.push_to and "auto", overwrite=False), visit.models)
+    own = visit.state.form
+    if own.publish is not None:
+        form.publish = own.publish
+    form.repo = own.repo
+    if "public" in own.values:
+        form.values["public"] = own.values["public"]
+    return {"form": form.model_dump()}
+
+
+def reuse(visit: Visit, click: Click) -> Answer:
+    view = chosen_run(visit, click)
+    message = Message("The form now has the settings of “{title}”.", title=view.title)
+    return prepared(visit, with_settings_of(visit, view, {}), message)
+
+
+def follow_advice(visit: Visit, click: Click) -> Answer:
+    view = chosen_run(visit, click)
+    findings = dict(enumerate(view.result.verdict.findings)) if view.result else {}
+    if click.finding not in findings:
+        raise UserError("This run has no model yet. Resume it, and let it finish or stop it.")
+    message = Message("The form now has the settings of “{title}”, with that change.", title=view.title)
+    return prepared(visit, with_settings_of(visit, view, findings[click.finding].settings), message)
+
+
+def model_of(view: RunView) -> str:
+    """In a Space only the Hub's copy outlasts a restart."""
+    return view.repo_id if view.repo_id and machine.in_space() else str(view.run.model)
+
+
+def with_base(visit: Visit, base: str) -> Changes:
+    return {f"form/{field}": value for field, value in base_fields(base, visit.models).items()}
+
+
+def go_on(visit: Visit, click: Click) -> Answer:
+    view = chosen_run(visit, click)
+    message = Message("The model of “{title}” is now the base. Choose the text, and click Start.", title=view.title)
+    return prepared(visit, with_base(visit, model_of(view)) | {"form/values/adapter": None}, message)
+
+
+def go_to_next_stage(visit: Visit, click: Click) -> Answer:
+    view = chosen_run(visit, click)
+    if view.settings.stage not in NEXT_STAGES:
+        return go_on(visit, click)
+    stage, _ = NEXT_STAGES[view.settings.stage]
+    changes = with_base(visit, view.settings.base if stage == "ppo" else model_of(view))
+    changes |= {"form/source": "upload", "form/uploads": [], "form/values": {"stage": stage}, "form/length": "steps"}
+    if stage == "ppo":
+        changes["form/values"]["reward_model"] = model_of(view)
+    wanted = {
+        "sft": Message("Now give it conversations, or a table with the columns prompt and response."),
+        "dpo": Message("Now give it a table with the columns prompt, chosen and rejected."),
+        "ppo": Message("Now give it a table with the column prompt."),
+    }
+    return prepared(visit, changes, wanted[stage])
+
+
+def load_settings(visit: Visit, click: Click) -> Answer:
+    visit.caller.check_may_start()
+    with tempfile.TemporaryDirectory(prefix=PREFIX) as folder:
+        path = Path(folder, "from", "browser", "settings" + (".json" if click.file_name.endswith(".json") else ".yaml"))
+        path.parent.mkdir(parents=True)
+        path.write_text(click.text, encoding="utf-8", errors="replace")
+        settings = make_settings(read_settings_file(path))
+    if settings.format_file:
+        raise UserError("These settings name a format file, which the page cannot open. Paste it into --row-formats.")
+    form, message = form_of(settings, visit.models), Message("Loaded {name}.", name=click.file_name)
+    if gone := [names.short(name) for name in settings.data if not can_be_read(visit, name)]:
+        form.source, form.names, form.earlier = "upload", "", []
+        message = Message("Loaded {name}. Its text is not here: upload {gone}.", name=click.file_name, gone=gone)
+    return prepared(visit, {"form": form.model_dump()}, message)
+
+
+def can_be_read(visit: Visit, name: str) -> bool:
+    if name in hosting.BUILT_IN or DATASET_NAME.fullmatch(name):
+        return True
+    try:
+        visit.actions.admit(visit.caller, Settings(data=(name,)))
+    except UserError:
+        return False
+    return os.path.exists(os.path.expanduser(name))
+
+
+def send(visit: Visit, click: Click) -> Answer:
+    visit.state.playground.run = chosen_run(visit, click).name
+    visit.caller.check_may_start()
+    PlaygroundView(visit).send()
+    changes: Changes = {"playground/prompt": "", "playground/images": []}
+    return Answer(changes=changes, reveal="composer")
+
+
+def stop_replies(visit: Visit, click: Click) -> Answer:
+    visit.background.playground.stop((visit.page, click.run))
+    return Answer()
+
+
+def clear_replies(visit: Visit, click: Click) -> Answer:
+    visit.background.playground.clear((visit.page, click.run))
+    return Answer()
+
+
+def evaluate(visit: Visit, _: Click) -> Answer:
+    Evaluation(visit).begin()
+    return Answer()
+
+
+def compare(visit: Visit, _: Click) -> Answer:
+    History(visit).begin_comparison()
+    return Answer()
+
+
+BUTTONS: tuple[Callable[[Visit, Click], Answer], ...] = (
+    *(start, estimate, try_again, load_settings),
+    *(stop, resume, resume_from_hub, publish, rename, delete),
+    *(reuse, follow_advice, go_on, go_to_next_stage),
+    *(send, stop_replies, clear_replies, evaluate, compare),
+)
+
+
+def answer(visit: Visit, click: Click) -> dict[str, Any]:
+    visit.moment.is_typing = False
+    try:
+        [button] = (button for button in BUTTONS if button.__name__ == click.action)
+        return button(visit, click).model_dump()
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        return Answer(changes=notice(visit, click.place, message, is_error=True)).model_dump()

@@ -1,0 +1,102 @@
+"""What page.js calls: the view of a state, a click, an upload and a download."""
+
+import re
+from contextlib import suppress
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from authlib.integrations.base_client import OAuthError
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, RedirectResponse, StreamingResponse
+from gradio.oauth import require_oauth_token
+from gradio.route_utils import is_cross_origin_browser_request
+from pydantic import BaseModel
+
+from openllm.messages import UserError, explain
+from openllm.web import names
+from openllm.web.access import Caller, identify
+from openllm.web.actions import Actions
+from openllm.web.background import Background
+from openllm.web.clicks import Click, answer
+from openllm.web.language import preferred_language, words_in
+from openllm.web.state import Moment, State
+from openllm.web.views.whole import render
+from openllm.web.visit import Visit
+
+
+class Question(BaseModel):
+    state: State
+    moment: Moment
+    click: Click | None = None
+
+
+async def check_origin_and_password(request: Request) -> None:
+    if is_cross_origin_browser_request(request):
+        raise HTTPException(403)
+    if not await request.app.is_authenticated(request):
+        raise HTTPException(401)
+
+
+def caller_of(request: Request) -> Caller:
+    token = None
+    with suppress(HTTPException):
+        token = require_oauth_token(request)
+    return identify(token)
+
+
+def language_of(request: Request, chosen: str | None) -> str:
+    return preferred_language(f"{chosen},{request.headers.get('accept-language', '')}")
+
+
+def refusal(request: Request, error: Exception) -> Response:
+    if (message := explain(error)) is None:
+        raise error
+    words = words_in(language_of(request, request.query_params.get("language")))
+    return Response(words(message), 400, media_type="text/plain")
+
+
+def after_declined_sign_in(*_: object) -> Response:
+    return RedirectResponse("/?declined=1")
+
+
+def app_options(actions: Actions) -> dict[str, Any]:
+    """For the FastAPI app that Gradio makes."""
+    router, background = APIRouter(prefix="/page", dependencies=[Depends(check_origin_and_password)]), Background()
+    a_caller = Depends(caller_of)
+
+    def visit_of(request: Request, caller: Caller, question: Question) -> Visit:
+        language = language_of(request, question.state.language)
+        return Visit(actions, background, caller, question.state, question.moment, language)
+
+    @router.post("/view")
+    def view(request: Request, caller: Annotated[Caller, a_caller], question: Question) -> Response:
+        visit = visit_of(request, caller, question)
+        html = render(visit)
+        shown = {"html": html, "language": visit.language, "settled": visit.settled, "pause": visit.pause_seconds}
+        return JSONResponse(shown)
+
+    @router.post("/click")
+    def click(request: Request, caller: Annotated[Caller, a_caller], question: Question) -> Response:
+        if question.click is None:
+            raise HTTPException(422)
+        return JSONResponse(answer(visit_of(request, caller, question), question.click))
+
+    @router.put("/upload")
+    async def upload(request: Request, caller: Annotated[Caller, a_caller], path: str) -> Response:
+        try:
+            await actions.uploads.receive(caller, path, request.stream())
+        except (UserError, OSError) as error:
+            return refusal(request, error)
+        return Response()
+
+    @router.get("/download")
+    def download(request: Request, caller: Annotated[Caller, a_caller], run: str) -> Response:
+        try:
+            pieces = actions.archive(caller, run)
+        except UserError as error:
+            return refusal(request, error)
+        stem = "-".join(re.findall(r"\w+", names.title_of(actions.find(caller, run)))) or "model"
+        headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(stem)}.zip"}
+        return StreamingResponse(pieces, media_type="application/zip", headers=headers)
+
+    return {"routes": router.routes, "exception_handlers": {OAuthError: after_declined_sign_in}}

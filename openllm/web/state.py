@@ -1,0 +1,76 @@
+"""The page's one value. The browser holds it and sends it with each request, and the view is a function of it.
+
+It holds what the user chose and nothing else. A control's name is its path here, such as form/values/steps.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+Changes = dict[str, Any]  # by path; None goes back to what is suggested
+Source = Literal["default", "sample", "upload", "named", "earlier"]
+OTHER = "other"  # in a list of models: the one that is typed
+
+
+class Form(BaseModel):
+    """A model, some text and settings. What is None or absent has not been touched."""
+
+    base: str | None = None
+    typed_base: str = ""
+    source: Source | None = None
+    uploads: list[str] = []
+    names: str = ""
+    earlier: list[str] = []  # the uploads of an earlier run
+    length: Literal["steps", "epochs", "minutes"] = "steps"
+    publish: bool | None = None
+    repo: str = ""
+    values: dict[str, str | bool] = {}  # by setting, as its control holds it
+
+
+class Dialog(BaseModel):
+    """A question about one run."""
+
+    kind: Literal["rename", "publish", "delete"]
+    run: str
+    title: str = ""
+    repo: str = ""
+    public: bool = False
+    overwrite: bool = False
+
+
+class Trial(BaseModel):
+    run: str | None = None
+    prompt: str = ""
+    images: list[str] = []
+    sampling: dict[str, str] = {}
+
+
+class Notice(BaseModel):
+    """What came of the last click. The next click or change removes it."""
+
+    place: str
+    text: str
+    is_error: bool = False
+
+
+class State(BaseModel):
+    language: str | None = None
+    tab: Literal["train", "playground", "evaluate", "history"] = "train"
+    form: Form = Form()
+    search: str = ""  # among the expert settings
+    playground: Trial = Trial()
+    evaluation: Form = Form()
+    compared: dict[str, bool] = {}  # by run
+    unfolded: dict[str, bool] = {}
+    way_to_run: str = "transformers"
+    dialog: Dialog | None = None
+    notice: Notice | None = None
+
+
+class Moment(BaseModel):
+    """What goes on in the browser just now."""
+
+    page: str = Field(max_length=32)  # tells one open page from another
+    is_typing: bool = False
+    upload: tuple[int, int] | None = None  # files sent, and files in all
+    declined_sign_in: bool = False

@@ -1,0 +1,129 @@
+"""Curves and before-and-after bars, as positions in percent, so that they fit any width."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from openllm.messages import Message
+from openllm.results.changes import Change, as_perplexity
+from openllm.results.scores import perplexity
+from openllm.results.verdict import Verdict
+
+Points = list[list[float]]
+
+
+class Line(NamedTuple):
+    label: str
+    colour: str  # a class
+    points: str
+    last: str
+
+
+class Chart(NamedTuple):
+    title: Message
+    lines: list[Line]
+    across: list[tuple[float, float]]  # each tick's position and value
+    up: list[tuple[float, float]]
+
+
+def ticks(low: float, high: float, smallest_gap: float = 0) -> list[float]:
+    rough = max((high - low) / 4, smallest_gap)
+    magnitude = 10 ** math.floor(math.log10(rough))
+    gap = next(magnitude * factor for factor in (1, 2, 5, 10) if magnitude * factor >= rough)
+    return [round(gap * count, 12) for count in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
+
+
+def chart(title: Message, curves: list[tuple[str, str, Points]], steps: int = 0) -> Chart | None:
+    """Each curve is its label, its colour and its points."""
+    curves = [(label, colour, points) for label, colour, points in curves if points]
+    if not (everything := [point for _, _, points in curves for point in points]):
+        return None
+    last = max(1, steps, *(step for step, _ in everything))
+    low, high = min(value for _, value in everything), max(value for _, value in everything)
+    margin = (high - low) / 12 or abs(high) / 12 or 1
+    low, high = max(low - margin, 0) if low >= 0 else low - margin, high + margin
+
+    def down(value: float) -> float:
+        return round(100 * (high - value) / (high - low), 2)
+
+    lines = []
+    for label, colour, points in curves:
+        drawn = [points[0], *points]  # so that a single point is a dot
+        path = " ".join(f"{100 * step / last:.2f},{down(value)}" for step, value in drawn)
+        lines.append(Line(label, colour, path, f"{points[-1][1]:.3g}"))
+    across = [(100 * step / last, step) for step in ticks(0, last, smallest_gap=1)]
+    return Chart(title, lines, across, [(down(value), value) for value in ticks(low, high)])
+
+
+def charts_of_run(curves: Mapping[str, Points], steps: int) -> list[Chart]:
+    def drawn(title: Message, *lines: tuple[Message, str, str]) -> Chart | None:
+        return chart(title, [(label, colour, curves.get(name, [])) for label, colour, name in lines], steps)
+
+    new = (Message("training"), "faint", "loss"), (Message("new text"), "blue", "eval_loss")
+    kept = (Message("earlier text"), "orange", "retain_loss"), (Message("conversations"), "purple", "chat_loss")
+    loss = Message("Loss (lower is better)")
+    if curves.get("eval_accuracy") or curves.get("eval_reward"):  # the stage's own loss is on another scale
+        held_out = Message("held out")
+        charts = [
+            drawn(Message("Share judged rightly"), (held_out, "green", "eval_accuracy")),
+            drawn(Message("Reward"), (held_out, "green", "eval_reward")),
+            drawn(Message("Distance from the base (KL)"), (held_out, "purple", "kl")),
+            drawn(loss, new[0], (held_out, "blue", "eval_loss")),
+            drawn(Message("Loss on what it knew"), *kept),
+        ]
+    else:
+        charts = [drawn(loss, *new, *kept)]
+    return list(filter(None, charts))
+
+
+class Bars(NamedTuple):
+    """One measure of the verdict."""
+
+    title: Message
+    meaning: Message
+    outcome: Message
+    tone: str  # good, bad or plain
+    before: tuple[float, str]  # the bar's length and its figure
+    after: tuple[float, str]
+
+
+def bars_of(verdict: Verdict) -> Iterator[Bars]:
+    surprise = Message("How much it surprises the model; shorter is better")
+    learned = {
+        "share": (Message("Preferences"), Message("Share of unseen cases that it judges rightly")),
+        "reward": (Message("Reward"), Message("Mean score of its replies to unseen prompts")),
+    }
+    yield bars(*learned.get(verdict.new.unit, (Message("New text"), surprise)), verdict.new, can_be_bad=True)
+    others = (
+        (Message("What it knew"), surprise, verdict.earlier),
+        (Message("Conversations"), surprise, verdict.chat),
+        (Message("Recall"), Message("Share of the text's own names and terms that it completes"), verdict.recall),
+        (Message("Replies that end"), Message("Share of its replies that stop by themselves"), verdict.endings),
+    )
+    for title, meaning, change in others:
+        if change:
+            yield bars(title, meaning, change, can_be_bad=verdict.forgot)
+
+
+def bars(title: Message, meaning: Message, change: Change, can_be_bad: bool) -> Bars:
+    values = [change.before, change.after]
+    figures = [change.figure(value) for value in values]
+    if change.unit == "loss":
+        values, figures = list(map(perplexity, values)), list(map(as_perplexity, values))
+    low, high = min(0, 1.2 * min(values)), 1 if change.unit == "share" else max(0, *values)
+    before, after = (round(100 * (value - low) / (high - low or 1), 1) for value in values)
+    tone = {"better": "good", "worse": "bad" if can_be_bad else "plain", "unclear": "plain"}[change.direction]
+    return Bars(title, meaning, outcome_of(change, *values), tone, (before, figures[0]), (after, figures[1]))
+
+
+def outcome_of(change: Change, before: float, after: float) -> Message:
+    is_better = change.direction == "better"
+    if change.direction == "unclear":
+        return Message("no clear change")
+    if change.unit in ("share", "reward"):
+        return Message("better") if is_better else Message("worse")
+    if is_better:
+        return Message("{share:.0%} less surprised", share=1 - after / before)
+    if after > 3 * before:
+        return Message("far more surprised")
+    return Message("{share:.0%} more surprised", share=after / before - 1)

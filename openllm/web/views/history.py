@@ -1,0 +1,48 @@
+"""Earlier runs, and their saved models side by side."""
+
+from contextlib import suppress
+from functools import cached_property
+
+from openllm.messages import Message, UserError
+from openllm.web.background import Job
+from openllm.web.views.charts import Chart, chart
+from openllm.web.views.run import RunView
+from openllm.web.visit import Visit
+
+COLOURS = ("blue", "orange", "green", "purple", "red", "faint")
+FIRST_COMPARED = 4
+
+
+class History:
+    def __init__(self, visit: Visit) -> None:
+        self.visit = visit
+
+    @cached_property
+    def runs(self) -> list[RunView]:
+        views = []
+        for run in self.visit.runs:
+            with suppress(UserError, FileNotFoundError):  # it is being deleted
+                views.append(RunView(self.visit, run))
+        return views
+
+    @cached_property
+    def compared(self) -> list[RunView]:
+        ticked = self.visit.state.compared
+        unseen = {run.name: at < FIRST_COMPARED for at, run in enumerate(self.runs) if run.name not in ticked}
+        self.visit.settled |= {f"compared/{name}": is_ticked for name, is_ticked in unseen.items()}
+        return [run for run in self.runs if (ticked | unseen)[run.name]]
+
+    @property
+    def comparable(self) -> list[str]:
+        return [run.name for run in self.compared if "continue" in run.possible]
+
+    def chart(self) -> Chart | None:
+        curves = [
+            (run.title, COLOURS[at % len(COLOURS)], run.run.curves().get("eval_loss", []))
+            for at, run in enumerate(self.compared)
+        ]
+        return chart(Message("Each run's loss on its own held-out text"), curves)
+
+    @property
+    def comparison(self) -> Job | None:
+        return self.visit.watch(self.visit.background.comparisons.by_page.get(self.visit.page))

@@ -1,0 +1,230 @@
+"""Before Start: the form's controls, the data's preview, the estimate, and what Start will do."""
+
+import itertools
+import os
+import shlex
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from openllm.messages import Message, UserError, wording
+from openllm.settings import Settings, flag, make_settings
+from openllm.settings.asked import declared
+from openllm.settings.flags import as_flags
+from openllm.settings.stored import as_stored
+from openllm.system.storage import json_bytes
+from openllm.web import caretaker, names
+from openllm.web.actions import INSPECTED_SETTINGS
+from openllm.web.background import Job
+from openllm.web.controls import Control, control_for, label_of
+from openllm.web.form import (
+    NAMES,
+    applicable,
+    data_of,
+    fits_itself_to_data,
+    is_touched,
+    picked_base,
+    settings_of,
+    suggestions,
+    typed_values,
+)
+from openllm.web.language import FLAG
+from openllm.web.views.destination import Destination
+from openllm.web.visit import Visit
+
+FOLLOW_THE_DATA = ("steps", "batch_size", "accumulation")
+NOT_PLANNED = {"push_to": None, "public": False, "overwrite": False, "backup_data": False}
+
+
+class Setup:
+    """With `waits`, for a click on Start, all that the settings depend on is awaited."""
+
+    def __init__(self, visit: Visit, waits: bool = False) -> None:
+        self.visit, self.form, self.waits = visit, visit.state.form, waits
+        self.base = picked_base(self.form)
+        # Without a token there is nowhere to publish to, and the demo is not worth it.
+        self.can_publish = visit.caller.token is not None
+        self.publishes = self.can_publish and (self.base != "demo" if self.form.publish is None else self.form.publish)
+        self.reading: Settings | None = None
+        self.preview: Job | None = None
+        self.settings: Settings | None = None
+        self.problem: Message | None = None
+        self.suggested = suggestions(self.form, {}, None, visit.actions.hosted)
+        try:
+            self._work_out()
+        except UserError as error:
+            self.problem = error.message
+
+    def _work_out(self) -> None:
+        visit, form, actions = self.visit, self.form, self.visit.actions
+        data = data_of(form, visit.uploads_of(form))
+        if visit.caller.may_start:
+            reading = make_settings({}, typed_values(form, set(INSPECTED_SETTINGS) & set(NAMES)) | {"data": data})
+            actions.admit(visit.caller, reading)
+            work = partial(actions.inspect, visit.caller, reading)
+            self.reading, self.preview = reading, visit.want(visit.background.previews, reading.model_dump_json(), work)
+            if self.waits and self.preview and fits_itself_to_data(form):
+                self.preview.ended.wait()
+            self.suggested = suggestions(form, self.report, reading, actions.hosted)
+        settings = settings_of(form, data, self.suggested, self.publishes)
+        if visit.caller.may_start:
+            actions.admit(visit.caller, settings)
+        if self.preview and self.preview.error and fits_itself_to_data(form):
+            raise UserError(self.preview.error)
+        self.settings = settings
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        return (self.preview and self.preview.result) or {}
+
+    @cached_property
+    def awaits_data(self) -> bool:
+        """Whether suggestions are yet to come from the data."""
+        has_failed = self.preview is not None and self.preview.error is not None
+        return self.reading is not None and fits_itself_to_data(self.form) and not self.report and not has_failed
+
+    @cached_property
+    def shown(self) -> list[str]:
+        return applicable(self.form, self.suggested, self.publishes)
+
+    @cached_property
+    def first_screen(self) -> list[str]:
+        at_hand = [self.form.length, "learning_rate", "batch_size", "public", "also_gguf"]
+        if self.suggested["stage"] != "auto":
+            at_hand.append("stage")
+        if self.suggested["backup_data"]:
+            at_hand.append("backup_data")
+        at_hand += [name for name in ("reward_model",) if name in self.shown]
+        return [name for name in at_hand if name in self.shown]
+
+    @property
+    def shown_problem(self) -> Message | None:
+        return None if self.visit.moment.is_typing else self.problem
+
+    def control(self, name: str) -> Control:
+        control = control_for(name, "form", self.form.values.get(name), self.suggested[name])
+        if self.awaits_data and name in FOLLOW_THE_DATA:
+            control = control._replace(value=self.form.values.get(name, ""), placeholder="…")
+        if name == "learning_rate" and not control.placeholder:
+            control = control._replace(placeholder=Message("automatic"))
+        is_named = self.shown_problem and flag(name) in FLAG.findall(self.shown_problem)
+        return control._replace(problem=self.problem) if is_named and is_touched(self.form, name) else control
+
+    @cached_property
+    def folded(self) -> list[str]:
+        return [name for name in self.shown if name not in self.first_screen]
+
+    @property
+    def changed_count(self) -> int:
+        return sum(self.control(name).differs for name in self.folded)
+
+    def sections(self) -> Iterator[tuple[Message, list[Control]]]:
+        wanted, words = self.visit.state.search.strip().casefold(), self.visit.words
+        for title, group in itertools.groupby(self.folded, lambda name: declared(name).section):
+            controls = []
+            for name in group:
+                control = self.control(name)
+                if wanted in f"{words(label_of(name))} {words(control.help)} {flag(name)} {name}".casefold():
+                    controls.append(control)
+            if controls:
+                yield Message(title), controls
+
+    @property
+    def can_estimate(self) -> bool:
+        return self.settings is not None and self.visit.caller.may_start and bool(self.report)
+
+    @property
+    def estimates_by_itself(self) -> bool:
+        return os.environ.get("OPENLLM_AUTO_ESTIMATE") != "0"
+
+    def ask_for_estimate(self) -> Job | None:
+        assert self.settings
+        visit, planned = self.visit, self.settings.but(**NOT_PLANNED)
+        return visit.want(
+            visit.background.estimates, self._plan_key, partial(visit.actions.plan, visit.caller, planned)
+        )
+
+    @property
+    def _plan_key(self) -> tuple[str, int]:
+        assert self.settings
+        return self.settings.but(**NOT_PLANNED).model_dump_json(exclude={"steps"}), self.settings.steps
+
+    @cached_property
+    def estimate(self) -> Job | None:
+        visit, jobs = self.visit, self.visit.background.estimates
+        if visit.is_busy:
+            jobs.forget_failure(visit.page)  # the run's start cut it short
+        if not self.can_estimate:
+            return None
+        if self.estimates_by_itself and not visit.is_busy:
+            return self.ask_for_estimate()
+        return visit.watch(jobs.known(visit.page, (visit.caller.name, self._plan_key)))
+
+    @cached_property
+    def plan(self) -> dict[str, Any]:
+        return (self.estimate and self.estimate.result) or {}
+
+    @property
+    def seconds(self) -> float | None:
+        """Until this length is timed, another length of the same run says about as much."""
+        if self.plan or not self.settings or self.form.length != "steps" or self.awaits_data:
+            return self.plan.get("seconds")
+        same_run = self.visit.caller.name, self._plan_key[0]
+        other = self.visit.background.estimates.last_result(lambda key: (key[0], key[1][0]) == same_run)
+        return other and max(1, other["seconds"] + (self.settings.steps - other["steps"]) * other["seconds_per_step"])
+
+    @cached_property
+    def destination(self) -> Destination | None:
+        if not (self.settings and self.settings.push_to and self.visit.caller.may_start):
+            return None
+        return Destination.of_new_run(self.visit, self.settings, self.plan.get("automatic_name"))
+
+    def sentence(self) -> Message:
+        """What Start will do."""
+        assert self.settings
+        base, data = names.of_model(self.settings.base), names.of_data(self.settings.data)
+        place = self.destination.phrase() if self.destination else Message("the model stays here, and is not uploaded")
+        if self.awaits_data and self.form.length == "steps" and not is_touched(self.form, "steps"):
+            return Message("Trains {base} on {data}, which is being read; {place}.", base=base, data=data, place=place)
+        return Message(
+            "Trains {base} on {data} for {length}; {place}.", base=base, data=data, length=self._length(), place=place
+        )
+
+    def _length(self) -> Message:
+        assert self.settings
+        if self.settings.minutes:
+            return wording.duration(60 * self.settings.minutes)
+        length = Message("{count:,} {count:step|steps}", count=self.settings.steps)
+        if self.settings.epochs:
+            length = Message("{count:g} {count:epoch|epochs}", count=self.settings.epochs)
+        if self.seconds:
+            return Message("{length}, in about {time}", length=length, time=wording.duration(self.seconds))
+        if self.estimate and self.estimate.is_pending:
+            return Message("{length} (timing it now)", length=length)
+        return length
+
+    @property
+    def outlook(self) -> Message | None:
+        may_tell = self.settings and self.visit.caller.may_start
+        return caretaker.outlook(self.visit.caller, self.settings) if self.settings and may_tell else None
+
+    @cached_property
+    def portable(self) -> Settings | None:
+        """With uploads under the names that they have on the user's own machine."""
+        if self.settings is None or self.awaits_data:
+            return None
+        if self.form.source not in ("upload", "earlier"):
+            return self.settings
+        return self.settings.but(data=[Path(name).name for name in self.settings.data])
+
+    @property
+    def command(self) -> str:
+        assert self.portable
+        return shlex.join(["openllm-space", "train", *as_flags(self.portable.differences())])
+
+    @property
+    def settings_url(self) -> str:
+        assert self.portable
+        return "data:application/json," + quote(json_bytes(as_stored(self.portable)))

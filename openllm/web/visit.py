@@ -1,0 +1,90 @@
+"""One request from an open page: who asks, with what state, and what is true of the runs just now."""
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from openllm.messages import Message
+from openllm.runs.folder import ACTIVE, Run
+from openllm.web import names
+from openllm.web.access import Caller
+from openllm.web.actions import Actions
+from openllm.web.background import Background, Job, Jobs, Work
+from openllm.web.form import BASES
+from openllm.web.language import Words, words_in
+from openllm.web.state import Changes, Form, Moment, State
+
+USUAL_PAUSE_SECONDS, EAGER_PAUSE_SECONDS, PATIENT_PAUSE_SECONDS = 2, 0.3, 1
+EAGER_SECONDS = 5  # of a job's life
+BASE_LABELS = {
+    "small": "OpenLLM small",
+    "medium": "OpenLLM medium",
+    "large": "OpenLLM large",
+    "demo": Message("Tiny demo base"),
+    "scratch": Message("New model, from random weights"),
+}
+
+
+@dataclass
+class Visit:
+    actions: Actions
+    background: Background
+    caller: Caller
+    state: State
+    moment: Moment
+    language: str
+    settled: Changes = field(default_factory=dict)  # defaults that were shown, which a later run must not move
+    pause_seconds: float = USUAL_PAUSE_SECONDS  # before the browser asks for the view again
+
+    @property
+    def words(self) -> Words:
+        return words_in(self.language)
+
+    @property
+    def page(self) -> Hashable:
+        return self.caller.name, self.moment.page
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The newest first. Unlike their last change, this order stays while the user looks at it."""
+        return sorted(self.actions.runs(self.caller), key=lambda run: (names.began(run), run.name), reverse=True)
+
+    @cached_property
+    def progress(self) -> tuple[Run | None, dict[str, Any]]:
+        return self.actions.progress(self.caller)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.progress[1]["status"] in ACTIVE
+
+    @cached_property
+    def models(self) -> dict[str, str]:
+        """What a list of models offers, with the labels."""
+        own = {
+            str(run.model): Message("Run “{title}”", title=names.title_of(run))
+            for run in self.runs
+            if run.result_path.exists() and run.model.is_dir()
+        }
+        return {base: BASE_LABELS.get(base, base) for base in BASES} | own
+
+    def uploads_of(self, form: Form) -> list[str]:
+        uploads = form.uploads if form.source == "upload" else []
+        return [str(self.actions.uploads.find(self.caller, name)) for name in uploads]
+
+    def want(self, jobs: Jobs, key: Hashable, work: Work) -> Job | None:
+        """Nothing new is begun while the user is typing."""
+        key = self.caller.name, key
+        if self.moment.is_typing:
+            self.hurry()
+            return jobs.known(self.page, key)
+        return self.watch(jobs.want(self.page, key, work))
+
+    def watch(self, job: Job | None) -> Job | None:
+        if job and job.is_pending:
+            self.hurry(EAGER_PAUSE_SECONDS if time.monotonic() - job.began < EAGER_SECONDS else PATIENT_PAUSE_SECONDS)
+        return job
+
+    def hurry(self, seconds: float = EAGER_PAUSE_SECONDS) -> None:
+        self.pause_seconds = min(self.pause_seconds, seconds)
