@@ -2,7 +2,7 @@ BIN := .venv/bin
 PYTHON ?= python
 QUICK_TESTS := tests/data tests/test_config.py tests/test_messages.py tests/test_released.py tests/models/test_native.py
 
-.PHONY: demo run quick test lint pytest quick-pytest browser llama-cpp
+.PHONY: demo run quick test lint pytest quick-pytest browser llama-cpp catalogues
 
 demo: .venv/installed
 	$(BIN)/python -m openllm demo
@@ -27,6 +27,10 @@ lint: .venv/dev-installed
 
 pytest: .venv/dev-installed browser llama-cpp
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Adds the source's new messages to openllm/locales/*.po, drops those that are gone, and lists what is untranslated.
+catalogues: .venv/dev-installed
+	$(BIN)/python -m tests.support.catalogues
 
 browser:
 	@command -v "$${CHROMIUM:-chromium}" >/dev/null || { apt-get update -qq && apt-get install -y -qq chromium; } \

@@ -43,8 +43,8 @@ class Actions:
         return [run for run in Run.all() if caller.may_see(run)]
 
     def find(self, caller: Caller, name: str | None) -> Run:
-        """A run by its name, which is looked up and never used as a path."""
-        run = next((run for run in (self.launcher.current(), *Run.all()) if run and run.name == name), None)
+        """A run by its key, which is looked up and never used as a path."""
+        run = next((run for run in (self.launcher.current(), *Run.all()) if run and names.key_of(run) == name), None)
         if run is None:
             raise UserError("That run is not here any more. Choose another.")
         caller.check_may_see(run)
@@ -192,11 +192,12 @@ class Actions:
         values = settings.model_dump(include={"base", *READING_SETTINGS, *PAIR_SETTINGS})
         return self._ask(caller, ["evaluate", *as_flags(values | {"eval_tokens": EVALUATED_TOKENS})], unwanted)
 
-    def compare(self, caller: Caller, run_names: Sequence[str], unwanted: threading.Event) -> Any:
+    def compare(self, caller: Caller, run_names: Sequence[str], unwanted: threading.Event) -> list[dict[str, Any]]:
         runs = [self.find(caller, name) for name in run_names]
         caller.check_may_start()
         self.check_cores_are_free()
-        return self._ask(caller, ["compare", *(str(run.path) for run in runs)], unwanted)
+        entries = self.launcher.ask(["compare", *(str(run.path) for run in runs)], caller.token, unwanted=unwanted)
+        return [entry | {"title": names.title_of(run)} for run, entry in zip(runs, entries, strict=True)]
 
     def check_cores_are_free(self) -> None:
         if self.launcher.is_busy():

@@ -18,6 +18,7 @@ SPELLINGS = {
     "galore": "GaLore",
     "badam": "BAdam",
     "ppo": "PPO",
+    "simpo": "SimPO",
     "pref": "Preference",
     "eval": "Evaluation",
     "mb": "MB",
@@ -35,6 +36,7 @@ LABELS = {
     "also_gguf": "Add a GGUF file",
     "backup_data": "Back up the text",
     "pref_ftx": "Supervised weight",
+    "ppo_kl": "PPO KL penalty",
 }
 CHOICE_LABELS = {
     ("stage", "auto"): Message("As the data implies"),

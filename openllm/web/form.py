@@ -27,7 +27,7 @@ NAMES = [name for name in names_in_order() if declared(name).on_page and name no
 NEED_A_REPO = ("public", "backup_data", "overwrite")
 SUGGESTED_LENGTHS = {"epochs": GOOD_PASSES, "minutes": 30}
 # Loaded settings count these as touched even at their defaults, or a suggestion would replace them.
-OFTEN_SUGGESTED = {*DEMO, "accumulation", "stage"}
+OFTEN_SUGGESTED = {*DEMO, "accumulation"}
 
 
 def picked_base(form: Form) -> str:
@@ -80,14 +80,16 @@ def suggestions(form: Form, report: Mapping[str, Any], reading: Settings | None,
     if reading and "suggested" in report and fits_itself_to_data(form):
         tokens = report.get("total_characters", report["characters"]) / CHARACTERS_PER_TOKEN
         values |= suggest(tokens, reading.but(preset=preset) if preset in PRESETS else reading)
-    if report.get("stage") not in (None, "pretrain"):
-        values["stage"] = report["stage"]
+    if report.get("stage") == "ppo":  # its settings need it named, while the other stages follow from the data
+        values["stage"] = "ppo"
     return values | {"backup_data": is_hosted and form.source in ("upload", "earlier")}
 
 
-def applicable(form: Form, suggested: Mapping[str, Any], publishes: bool) -> list[str]:
+def applicable(form: Form, suggested: Mapping[str, Any], implied_stage: str, publishes: bool) -> list[str]:
     """The settings that have an effect. The others keep what was typed into them, for when they apply again."""
     deciding = {**suggested, **form.values, "base": picked_base(form)}
+    if deciding["stage"] == "auto":
+        deciding["stage"] = implied_stage
     idle = {*RUN_LENGTHS, *(() if publishes else NEED_A_REPO)} - {form.length}
     return [name for name in NAMES if name not in idle and applies(name, deciding)]
 
@@ -96,8 +98,7 @@ def typed_values(form: Form, names: Iterable[str]) -> dict[str, Any]:
     return {name: from_control(name, form.values[name]) for name in names if is_touched(form, name)}
 
 
-def settings_of(form: Form, data: list[str], suggested: Mapping[str, Any], publishes: bool) -> Settings:
-    names = applicable(form, suggested, publishes)
+def settings_of(form: Form, data: list[str], suggested: Mapping[str, Any], names: list[str], publishes: bool) -> Settings:
     values = {name: suggested[name] for name in names} | typed_values(form, names)
     push_to = (form.repo.strip() or "auto") if publishes else None
     return make_settings({}, values | {"base": base_of(form), "data": data, "push_to": push_to})

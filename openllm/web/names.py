@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from openllm.messages import Message
-from openllm.runs.folder import Run
+from openllm.runs.folder import Run, runs_folder
 from openllm.settings import DEFAULT_DATA, SIZES, Settings
 from openllm.settings.groups import repo_of_size
 
@@ -21,14 +21,20 @@ def tidy(title: str) -> str:
     return " ".join(title.encode(errors="replace").decode().split())[:LONGEST_TITLE]
 
 
+def key_of(run: Run) -> str:
+    """What a click knows a run by. Two sweeps may each have a folder of the same name."""
+    return "|".join(run.path.relative_to(runs_folder()).parts) if runs_folder() in run.path.parents else run.name
+
+
 def set_title(run: Run, title: str) -> None:
     run.title_path.write_text(tidy(title), encoding="utf-8")
 
 
 def title_of(run: Run) -> str:
+    title = ""
     with suppress(OSError):
-        return run.title_path.read_text(encoding="utf-8", errors="replace") or run.name
-    return run.name
+        title = run.title_path.read_text(encoding="utf-8", errors="replace")
+    return title or key_of(run).replace("|", "/")
 
 
 def new_title(settings: Settings, others: Iterable[Run]) -> str:

@@ -9,6 +9,7 @@ import threading
 
 import gradio as gr
 
+from openllm.messages import Message
 from openllm.runs.folder import runs_folder
 from openllm.system import machine
 from openllm.web import caretaker

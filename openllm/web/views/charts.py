@@ -50,7 +50,7 @@ def chart(title: Message, curves: list[tuple[str, str, Points]], steps: int = 0)
     for label, colour, points in curves:
         drawn = [points[0], *points]  # so that a single point is a dot
         path = " ".join(f"{100 * step / last:.2f},{down(value)}" for step, value in drawn)
-        lines.append(Line(label, colour, path, f"{points[-1][1]:.3g}"))
+        lines.append(Line(label, colour, path, f"{points[-1][1]:#.3g}"))
     across = [(100 * step / last, step) for step in ticks(0, last, smallest_gap=1)]
     return Chart(title, lines, across, [(down(value), value) for value in ticks(low, high)])
 
@@ -88,7 +88,7 @@ class Bars(NamedTuple):
 
 
 def bars_of(verdict: Verdict) -> Iterator[Bars]:
-    surprise = Message("How much it surprises the model; shorter is better")
+    surprise = Message("How much it surprises the model")
     learned = {
         "share": (Message("Preferences"), Message("Share of unseen cases that it judges rightly")),
         "reward": (Message("Reward"), Message("Mean score of its replies to unseen prompts")),
@@ -97,7 +97,7 @@ def bars_of(verdict: Verdict) -> Iterator[Bars]:
     others = (
         (Message("What it knew"), surprise, verdict.earlier),
         (Message("Conversations"), surprise, verdict.chat),
-        (Message("Recall"), Message("Share of the text's own names and terms that it completes"), verdict.recall),
+        (Message("Recall"), Message("Names and terms that it can complete"), verdict.recall),
         (Message("Replies that end"), Message("Share of its replies that stop by themselves"), verdict.endings),
     )
     for title, meaning, change in others:

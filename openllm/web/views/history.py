@@ -1,7 +1,7 @@
 """Earlier runs, and their saved models side by side."""
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from openllm.messages import Message, UserError
 from openllm.web.background import Job
@@ -42,6 +42,14 @@ class History:
             for at, run in enumerate(self.compared)
         ]
         return chart(Message("Each run's loss on its own held-out text"), curves)
+
+    def begin_comparison(self) -> None:
+        visit, jobs = self.visit, self.visit.background.comparisons
+        visit.actions.check_cores_are_free()
+        if len(self.comparable) < 2:
+            raise UserError("Tick at least two runs that have a model.")
+        jobs.give_up(visit.page)
+        jobs.want(visit.page, None, partial(visit.actions.compare, visit.caller, self.comparable))
 
     @property
     def comparison(self) -> Job | None:

@@ -36,7 +36,7 @@ NEXT_STAGES = {
 
 class RunView:
     def __init__(self, visit: Visit, run: Run, status: dict[str, Any] | None = None) -> None:
-        self.visit, self.run, self.name, self.title = visit, run, run.name, names.title_of(run)
+        self.visit, self.run, self.name, self.title = visit, run, names.key_of(run), names.title_of(run)
         self.status = status or visit.actions.launcher.status(run)
         self.is_active = self.status["status"] in ACTIVE
         self.record = run.record()

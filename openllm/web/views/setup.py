@@ -61,14 +61,17 @@ class Setup:
         visit, form, actions = self.visit, self.form, self.visit.actions
         data = data_of(form, visit.uploads_of(form))
         if visit.caller.may_start:
-            reading = make_settings({}, typed_values(form, set(INSPECTED_SETTINGS) & set(NAMES)) | {"data": data})
+            typed = typed_values(form, set(INSPECTED_SETTINGS) & set(NAMES))
+            if typed.get("stage") == "ppo":  # which would ask for its reward model
+                del typed["stage"]
+            reading = make_settings({}, typed | {"data": data})
             actions.admit(visit.caller, reading)
             work = partial(actions.inspect, visit.caller, reading)
             self.reading, self.preview = reading, visit.want(visit.background.previews, reading.model_dump_json(), work)
             if self.waits and self.preview and fits_itself_to_data(form):
                 self.preview.ended.wait()
             self.suggested = suggestions(form, self.report, reading, actions.hosted)
-        settings = settings_of(form, data, self.suggested, self.publishes)
+        settings = settings_of(form, data, self.suggested, self.shown, self.publishes)
         if visit.caller.may_start:
             actions.admit(visit.caller, settings)
         if self.preview and self.preview.error and fits_itself_to_data(form):
@@ -85,18 +88,21 @@ class Setup:
         has_failed = self.preview is not None and self.preview.error is not None
         return self.reading is not None and fits_itself_to_data(self.form) and not self.report and not has_failed
 
+    @property
+    def implied_stage(self) -> str:
+        return self.report.get("stage", "pretrain")
+
     @cached_property
     def shown(self) -> list[str]:
-        return applicable(self.form, self.suggested, self.publishes)
+        return applicable(self.form, self.suggested, self.implied_stage, self.publishes)
 
     @cached_property
     def first_screen(self) -> list[str]:
-        at_hand = [self.form.length, "learning_rate", "batch_size", "public", "also_gguf"]
-        if self.suggested["stage"] != "auto":
+        at_hand = [self.form.length, "learning_rate", "batch_size", "reward_model", "public", "also_gguf"]
+        if self.implied_stage != "pretrain" or "stage" in self.form.values:
             at_hand.append("stage")
         if self.suggested["backup_data"]:
             at_hand.append("backup_data")
-        at_hand += [name for name in ("reward_model",) if name in self.shown]
         return [name for name in at_hand if name in self.shown]
 
     @property
@@ -109,8 +115,20 @@ class Setup:
             control = control._replace(value=self.form.values.get(name, ""), placeholder="…")
         if name == "learning_rate" and not control.placeholder:
             control = control._replace(placeholder=Message("automatic"))
+        if name == "stage" and self.report:
+            implied = Message("As the data implies: {stage}", stage=dict(control.choices)[self.implied_stage])
+            control = control._replace(choices=tuple((dict(control.choices) | {"auto": implied}).items()))
+        if name == "reward_model":
+            control = self._with_reward_runs(control)
         is_named = self.shown_problem and flag(name) in FLAG.findall(self.shown_problem)
         return control._replace(problem=self.problem) if is_named and is_touched(self.form, name) else control
+
+    def _with_reward_runs(self, control: Control) -> Control:
+        """A run's model is shown by its name, and anything else is typed."""
+        if control.value not in self.visit.models:
+            return control._replace(placeholder=Message("OWNER/NAME on the Hub"))
+        choices = (str(control.value), self.visit.models[str(control.value)]), ("", Message("Another model…"))
+        return control._replace(kind="choice", choices=choices)
 
     @cached_property
     def folded(self) -> list[str]:

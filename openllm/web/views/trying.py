@@ -20,7 +20,7 @@ from openllm.web.views.run import RunView
 from openllm.web.visit import Visit
 
 LONGEST_PROMPT = 20_000
-WAYS_TO_READ = [name for name in NAMES if name in (*READING_SETTINGS, *PAIR_SETTINGS)]
+WAYS_TO_READ = [name for name in NAMES if name in (*READING_SETTINGS, *PAIR_SETTINGS) and name != "stage"]
 
 
 class Slider(NamedTuple):
