@@ -1,9 +1,7 @@
 """What each button does. A click carries its run with it, and answers with changes to the page's state."""
 
 import os
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,12 +10,12 @@ from openllm.hub.download import DATASET_NAME
 from openllm.messages import Message, UserError, explain
 from openllm.runs import hosting
 from openllm.settings import Settings, make_settings
-from openllm.settings.stored import as_stored, read_settings_file
+from openllm.settings.files import settings_from
+from openllm.settings.stored import as_stored
 from openllm.system import machine
 from openllm.web import names
 from openllm.web.form import base_fields, form_of
 from openllm.web.state import Changes, Dialog, Notice
-from openllm.web.transfers import PREFIX
 from openllm.web.views.history import History
 from openllm.web.views.run import NEXT_STAGES, RunView
 from openllm.web.views.setup import Setup
@@ -25,6 +23,7 @@ from openllm.web.views.trying import Evaluation, PlaygroundView
 from openllm.web.visit import Visit
 
 START = "start"  # the place of notices beside that button
+SETTINGS_BYTES = 2**20
 
 
 class Click(BaseModel):
@@ -34,8 +33,7 @@ class Click(BaseModel):
     repo: str = ""
     finding: int = 0
     dialog: Dialog | None = None  # as it stood when its button was drawn
-    file_name: str = ""
-    text: str = ""
+    upload: str = ""
 
 
 class Answer(BaseModel):
@@ -185,18 +183,16 @@ def go_to_next_stage(visit: Visit, click: Click) -> Answer:
 
 
 def load_settings(visit: Visit, click: Click) -> Answer:
-    visit.caller.check_may_start()
-    with tempfile.TemporaryDirectory(prefix=PREFIX) as folder:
-        path = Path(folder, "from", "browser", "settings" + (".json" if click.file_name.endswith(".json") else ".yaml"))
-        path.parent.mkdir(parents=True)
-        path.write_text(click.text, encoding="utf-8", errors="replace")
-        settings = make_settings(read_settings_file(path))
+    path = visit.actions.uploads.find(visit.caller, click.upload)
+    if path.stat().st_size > SETTINGS_BYTES:
+        raise UserError("{name} is too large to be a settings file. Choose another.", name=path.name)
+    settings = settings_from(path, {})
     if settings.format_file:
         raise UserError("These settings name a format file, which the page cannot open. Paste it into --row-formats.")
-    form, message = form_of(settings, visit.models), Message("Loaded {name}.", name=click.file_name)
+    form, message = form_of(settings, visit.models), Message("Loaded {name}.", name=path.name)
     if gone := [names.short(name) for name in settings.data if not can_be_read(visit, name)]:
         form.source, form.names, form.earlier = "upload", "", []
-        message = Message("Loaded {name}. Its text is not here: upload {gone}.", name=click.file_name, gone=gone)
+        message = Message("Loaded {name}. Its text is not here: upload {gone}.", name=path.name, gone=gone)
     return prepared(visit, {"form": form.model_dump()}, message)
 
 

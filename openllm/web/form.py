@@ -98,7 +98,9 @@ def typed_values(form: Form, names: Iterable[str]) -> dict[str, Any]:
     return {name: from_control(name, form.values[name]) for name in names if is_touched(form, name)}
 
 
-def settings_of(form: Form, data: list[str], suggested: Mapping[str, Any], names: list[str], publishes: bool) -> Settings:
+def settings_of(
+    form: Form, data: list[str], suggested: Mapping[str, Any], names: list[str], publishes: bool
+) -> Settings:
     values = {name: suggested[name] for name in names} | typed_values(form, names)
     push_to = (form.repo.strip() or "auto") if publishes else None
     return make_settings({}, values | {"base": base_of(form), "data": data, "push_to": push_to})

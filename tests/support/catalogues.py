@@ -4,7 +4,6 @@ import ast
 import itertools
 import re
 from collections import defaultdict
-from pathlib import Path
 
 import jinja2
 from babel.messages import Catalog

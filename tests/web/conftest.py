@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import socket
 
@@ -16,12 +17,15 @@ expect.set_options(timeout=90_000)
 @pytest.fixture
 def serve(cli):
     """Starts the page with these variables, and returns its address and its process."""
+    servers = []
 
-    def serve(**environment):
+    def serve(launcher=(), **environment):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        listening = {"GRADIO_SERVER_NAME": "127.0.0.1", "GRADIO_SERVER_PORT": str(port)} | environment
-        process, url = cli.spawn("serve", **listening, PYTHONUNBUFFERED="1"), f"http://127.0.0.1:{port}"
+        listening = {"GRADIO_SERVER_NAME": "127.0.0.1", "GRADIO_SERVER_PORT": str(port), "PYTHONUNBUFFERED": "1"}
+        environment = listening | {"OPENLLM_AUTO_ESTIMATE": "0"} | environment  # each estimate takes seconds
+        process, url = cli.spawn("serve", launcher=launcher, **environment), f"http://127.0.0.1:{port}"
+        servers.append(process)
 
         def is_up():
             assert process.poll() is None, process.log.read_text()
@@ -30,7 +34,9 @@ def serve(cli):
         wait_for(is_up)
         return url, process
 
-    return serve
+    yield serve
+    for server in servers:
+        assert "Traceback" not in server.log.read_text(), server.log.read_text()
 
 
 @pytest.fixture
@@ -46,15 +52,22 @@ def space(hub, sign_in_scopes):
 
 
 @pytest.fixture
-def browser():
+def open_page():
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(
             executable_path=shutil.which(os.environ.get("CHROMIUM", "chromium")), args=QUIET
         )
-        context = chromium.new_context(viewport={"width": 1280, "height": 1000})
-        context.set_default_timeout(90_000)
-        context.route(
-            lambda url: not url.startswith(("http://127.0.0.1", "blob:", "data:")), lambda route: route.abort()
-        )
-        yield context
+        faults = []
+
+        def open_page(url, width=1280, **options):
+            context = chromium.new_context(viewport={"width": width, "height": 720}, **options)
+            context.set_default_timeout(60_000)
+            context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+            page = context.new_page()
+            page.on("pageerror", lambda error: faults.append(error))
+            page.goto(url)
+            return page
+
+        yield open_page
         chromium.close()
+        assert not faults

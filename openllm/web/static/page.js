@@ -105,9 +105,9 @@ function complain(place, text) {
   change({ notice: { place, text, is_error: true } });
 }
 
-// `files` are pairs of a path and a file.
-async function upload(list, files) {
-  if (moment.upload || !files.length) return;
+// `files` are pairs of a path and a file. Returns the names of the uploads: one for each file or folder that was chosen.
+async function upload(place, files) {
+  if (moment.upload || !files.length) return [];
   const batch = randomId(), waiting = [...files];
   let refusal;
   async function sendSome() {
@@ -123,10 +123,14 @@ async function upload(list, files) {
   change({ notice: null });
   await Promise.all(Array.from({ length: PARALLEL_UPLOADS }, sendSome));
   moment.upload = null;
-  if (refusal) return complain(list, refusal);
-  const tops = new Set(files.map(([path]) => `${batch}/${path.split("/")[0]}`));
+  if (refusal) complain(place, refusal);
+  return refusal ? [] : [...new Set(files.map(([path]) => `${batch}/${path.split("/")[0]}`))];
+}
+
+async function uploadTo(list, files) {
+  const added = await upload(list, files);
   const earlier = list.split("/").reduce((outer, key) => outer?.[key], state) ?? [];
-  change({ [list]: [...earlier, ...tops] });
+  change({ [list]: [...earlier, ...added] });
 }
 
 async function filesIn(entry) {
@@ -147,10 +151,10 @@ root.addEventListener("input", ({ target }) => {
 
 root.addEventListener("change", async ({ target }) => {
   if (target.type !== "file") return;
-  const files = [...target.files];
+  const files = [...target.files].map((file) => [file.webkitRelativePath || file.name, file]);
   target.value = "";
-  if (target.dataset.upload) upload(target.dataset.upload, files.map((it) => [it.webkitRelativePath || it.name, it]));
-  else if (files.length) click(target, { file_name: files[0].name, text: await files[0].slice(0, 2 ** 20).text() });
+  if (target.dataset.upload) return uploadTo(target.dataset.upload, files);
+  for (const name of await upload(JSON.parse(target.dataset.click).place, files)) click(target, { upload: name });
 });
 
 root.addEventListener("click", (event) => {
@@ -181,7 +185,7 @@ root.addEventListener("drop", async (event) => {
   if (!zone) return;
   event.preventDefault();
   const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
-  upload(zone.dataset.drop, (await Promise.all(entries.map(filesIn))).flat());
+  uploadTo(zone.dataset.drop, (await Promise.all(entries.map(filesIn))).flat());
 });
 
 document.addEventListener("visibilitychange", refresh);
