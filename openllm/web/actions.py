@@ -28,6 +28,11 @@ class Repo(NamedTuple):
     is_public: bool | None  # None if it is yet to be made
 
 
+def has_written_model(run: Run, status: dict[str, Any]) -> bool:
+    """Also while the worker, with its last step done, still waits for the Hub."""
+    return run.has_model() and (status["status"] not in ACTIVE or "model_step" in status)
+
+
 class Actions:
     def __init__(self, hosted: bool) -> None:
         self.hosted = hosted
@@ -173,7 +178,8 @@ class Actions:
 
     def archive(self, caller: Caller, name: str | None) -> Iterator[bytes]:
         run = self.find(caller, name)
-        lifecycle.check(run, "use", self.launcher.status(run))
+        if not has_written_model(run, status := self.launcher.status(run)):
+            lifecycle.check(run, "use", status)
         return zipped(run.model)
 
     def inspect(self, caller: Caller, settings: Settings, unwanted: threading.Event | None = None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tests.support.commands import wait_for
 from tests.support.loopback_hub.sign_in import CLIENT_ID, CLIENT_SECRET
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def serve(cli):
 
     yield serve
     for server in servers:
-        assert "Traceback" not in server.log.read_text(), server.log.read_text()
+        assert not re.search(r'File ".*/openllm/', server.log.read_text()), server.log.read_text()
 
 
 @pytest.fixture

@@ -296,6 +296,8 @@ def test_preferences_are_offered_their_stage_and_a_chat_model_talks_during_the_r
     expect(page.get_by_role("img", name="Share judged rightly")).to_be_visible()
 
     click(page, "Try it")
+    [worker] = psutil.Process(server.pid).children()
+    worker.suspend()  # it stays in progress, and spares the processor
     expect(page.get_by_text("This is its latest checkpoint")).to_be_visible()
     unfold(page, "Sampling")
     control(page, "New tokens").fill("10")
@@ -305,5 +307,5 @@ def test_preferences_are_offered_their_stage_and_a_chat_model_talks_during_the_r
     expect(button(page, "Send")).to_be_visible(timeout=240_000)
     expect(page.locator(".said")).to_have_text("Hello")
     assert all(page.locator(".reply .written").all_text_contents()) and not page.locator(".reply .problem").count()
-    worker, *speakers = sorted(psutil.Process(server.pid).children(), key=lambda it: "chat" in it.cmdline())
+    speakers = [child for child in psutil.Process(server.pid).children() if child != worker]
     assert len(speakers) == 2 and all(speaker.nice() > worker.nice() for speaker in speakers)

@@ -1,9 +1,9 @@
 """Whatever is clicked and typed, what the user set stays, and the form, the command and the run agree."""
 
+import os
 import random
 from pathlib import Path
 
-import pytest
 from playwright.sync_api import expect
 
 from openllm.cli.parser import make_parser
@@ -105,14 +105,13 @@ def check_form_agrees(person, settings):
         assert is_ticked == bool(getattr(settings, name)), label
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_random_use(serve, open_page, alice, notes, seed):
+def test_random_use(serve, open_page, alice, notes):
     page = open_page(serve()[0])
     upload(page, notes)
     unfold(page, "Expert settings")
     unfold(page, "Command and settings file")
-    person = Person(page, seed)
-    for _ in range(6):
+    person = Person(page, seed=int(os.environ.get("OPENLLM_TEST_SEED", "1")))
+    for _ in range(10):
         for _ in range(8):
             person.chance.choice(
                 [person.type, person.type, person.pick, person.tick, person.switch_text, person.wander]

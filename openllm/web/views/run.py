@@ -11,6 +11,7 @@ from openllm.runs import checkpoint, lifecycle
 from openllm.runs.folder import ACTIVE, Run
 from openllm.settings import Settings
 from openllm.web import names
+from openllm.web.actions import has_written_model
 from openllm.web.controls import label_of, to_control
 from openllm.web.state import Dialog
 from openllm.web.views.charts import Bars, Chart, bars_of, chart, charts_of_run
@@ -75,6 +76,8 @@ class RunView:
     def possible(self) -> set[str]:
         """Only what can work, for this caller and at this moment."""
         caller, possible = self.visit.caller, set[str](lifecycle.actions(self.run, self.status))
+        if has_written_model(self.run, self.status):
+            possible.add("use")
         if self.other_starter or not caller.may_start:
             possible -= {"resume", "publish"}
         if self.visit.is_busy:
