@@ -3,23 +3,28 @@
 import argparse
 import json
 import os
+import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, expect, sync_playwright
 
 from benchmarks.throughput import make_base
 from openllm.settings import Settings
-from tests.support.commands import metrics, status, wait_for
+from tests.support.browsing import button, click, control, go_to
+from tests.support.commands import kill_tree, metrics, wait_for
 
 OPENLLM = [sys.executable, "-m", "openllm"]
-PORT, WATCHED_SECONDS = 7869, 25
+PORT, WATCHED_SECONDS = 7869, 20
+CLICKED = ["unfold-expert", "unfold-expert", "tab-history", "tab-evaluate", "tab-train"]
 
 
 def timed(*arguments: object) -> tuple[dict, float]:
@@ -50,38 +55,74 @@ def plan_and_run(flags: list[object], run: Path, steps: int) -> None:
 
 
 def open_page(flags: list[object], runs: Path) -> None:
-    """The server's own processor time, since two percent is far below the noise in a run's speed."""
-    environment = os.environ | {"OPENLLM_RUNS_DIR": str(runs), "GRADIO_SERVER_PORT": str(PORT)}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OPENLLM_RUNS_DIR": str(runs), "GRADIO_SERVER_PORT": str(PORT)}
     quiet = {"env": environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    server = psutil.Popen([*OPENLLM, "serve"], **quiet)
-    worker = subprocess.Popen([*OPENLLM, "train", *map(str, flags), "--output", runs / "watched"], **quiet)
+    server, run = psutil.Popen([*OPENLLM, "serve"], **quiet), runs / "watched"
+    worker = subprocess.Popen([*OPENLLM, "train", *map(str, flags), "--output", run], **quiet, start_new_session=True)
     try:
-        wait_for(lambda: status(runs / "watched").get("current_step"), 600)
+        wait_for(lambda: list(run.glob("checkpoints/step-*")), 600)
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-            page.route(lambda url: not url.startswith("http://127.0.0.1"), lambda route: route.abort())
-            for label in ("no tab", "one tab"):
-                server.cpu_percent()
-                page.wait_for_timeout(1000 * WATCHED_SECONDS)
-                print(f"the page's server, with {label} open: {server.cpu_percent():.1f}% of one core")
-                page.goto(f"http://127.0.0.1:{PORT}")
-                page.wait_for_selector("progress", timeout=120_000)
-                page.wait_for_timeout(8000)
+            page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+            page.goto(f"http://127.0.0.1:{PORT}")
+            control(page, "Sample").check()
+            expect(page.locator("#examples")).to_be_visible(timeout=120_000)
+            # The server's own processor time, since two percent is far below the noise in a run's speed.
+            server.cpu_percent()
+            usual = seconds_per_step_during(run, lambda: page.wait_for_timeout(1000 * WATCHED_SECONDS))
+            print(f"the page's server, with one tab open: {server.cpu_percent():.1f}% of one core")
+            clicks = [seconds_to_respond(page, name) for name in 3 * CLICKED]
+            print(f"a click shows in {statistics.median(clicks):.2f} s, and at worst in {max(clicks):.2f} s")
+            started = time.perf_counter()
+            slowed = seconds_per_step_during(run, lambda: ask_playground(page))
+            print(f"the playground's first replies take {time.perf_counter() - started:.0f} s")
+            print(f"meanwhile a step takes {slowed:.2f} s, and else {usual:.2f} s")
     finally:
-        server.kill()
+        kill_tree(server.pid)
         worker.kill()
+
+
+def seconds_per_step_during(run: Path, activity: Callable[[], object]) -> float:
+    earlier = len(metrics(run))
+    activity()
+    return statistics.fmean(line["seconds"] for line in metrics(run)[earlier:] if "seconds" in line)
+
+
+def seconds_to_respond(page: Page, name: str) -> float:
+    """From the click until the server's view of it is drawn."""
+    return page.evaluate(
+        """async (id) => {
+            const button = document.getElementById(id), before = button.outerHTML, began = performance.now();
+            button.click();
+            while (document.getElementById(id).outerHTML === before) await new Promise(requestAnimationFrame);
+            return (performance.now() - began) / 1000;
+        }""",
+        name,
+    )
+
+
+def ask_playground(page: Page) -> None:
+    go_to(page, "Playground")
+    control(page, "Prompt").fill("The most important")
+    click(page, "Send")
+    expect(button(page, "Stop")).to_be_visible()
+    expect(button(page, "Send")).to_be_visible(timeout=900_000)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="passages between blank lines")
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--page-only", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         make_base(base := Path(folder, "base"), "small", options.text)
         flags = ["--base", base, "--data", options.text, "--split-on", "paragraph"]
-        plan_and_run(flags, Path(folder, "run"), options.steps)
-        open_page([*flags, "--eval-tokens", 500], Path(folder, "runs"))
+        if not options.page_only:
+            plan_and_run(flags, Path(folder, "run"), options.steps)
+        short_steps = ["--batch-size", 1, "--accumulation", 1, "--anchor", 0, "--eval-tokens", 500]
+        endless = ["--steps", 10_000, "--eval-every", 10_000, "--save-every", 10_000, "--save-minutes", 0.3]
+        open_page([*flags, *short_steps, *endless], Path(folder, "runs"))
 
 
 if __name__ == "__main__":

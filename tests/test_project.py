@@ -126,7 +126,10 @@ def test_a_built_wheel_runs_the_demo_and_deploys_outside_the_checkout(alice, tmp
     assert set(alice.files("alice/trainer", kind="space")) >= expected | {
         "app.py",
         "Dockerfile",
-        "openllm/web/style.css",
+        "openllm/web/static/style.css",
+        "openllm/web/static/page.js",
+        "openllm/web/templates/page.html",
+        "openllm/locales/ru.po",
     }
 
 

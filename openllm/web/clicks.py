@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from openllm.hub.download import DATASET_NAME
-from openllm.messages import Message, UserError, explain
+from openllm.messages import Message, UserError, explain, sentences
 from openllm.runs import hosting
 from openllm.settings import Settings, make_settings
 from openllm.settings.files import settings_from
@@ -171,15 +171,16 @@ def go_to_next_stage(visit: Visit, click: Click) -> Answer:
         return go_on(visit, click)
     stage, _ = NEXT_STAGES[view.settings.stage]
     changes = with_base(visit, view.settings.base if stage == "ppo" else model_of(view))
-    changes |= {"form/source": "upload", "form/uploads": [], "form/values": {"stage": stage}, "form/length": "steps"}
+    changes |= {"form/source": "upload", "form/uploads": [], "form/values/stage": stage}
+    changes |= dict.fromkeys(["form/values/steps", "form/values/learning_rate", "form/values/adapter"])
     if stage == "ppo":
-        changes["form/values"]["reward_model"] = model_of(view)
+        changes["form/values/reward_model"] = model_of(view)
     wanted = {
         "sft": Message("Now give it conversations, or a table with the columns prompt and response."),
         "dpo": Message("Now give it a table with the columns prompt, chosen and rejected."),
         "ppo": Message("Now give it a table with the column prompt."),
     }
-    return prepared(visit, changes, wanted[stage])
+    return prepared(visit, changes, sentences(wanted[stage], Message("Its length and rate are suggested anew.")))
 
 
 def load_settings(visit: Visit, click: Click) -> Answer:
@@ -250,4 +251,5 @@ def answer(visit: Visit, click: Click) -> dict[str, Any]:
     except Exception as error:
         if (message := explain(error)) is None:
             raise
-        return Answer(changes=notice(visit, click.place, message, is_error=True)).model_dump()
+        is_gone = click.run is not None and click.run not in map(names.key_of, visit.runs)
+        return Answer(changes=notice(visit, "top" if is_gone else click.place, message, is_error=True)).model_dump()

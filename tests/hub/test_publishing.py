@@ -227,7 +227,7 @@ def test_deploy_creates_and_updates_a_private_space(cli, alice, base):
         "/spaces/alice/trainer"
     )
     space, files = alice.repos["space", "alice/trainer"], alice.files("alice/trainer", kind="space")
-    assert space.private and {"app.py", "Dockerfile", "requirements.txt", "openllm/web/style.css"} <= set(files)
+    assert space.private and {"app.py", "Dockerfile", "requirements.txt", "openllm/web/static/style.css"} <= set(files)
     assert space.space == {
         "hardware": "t4-small",
         "secrets": {"HF_TOKEN": "write-alice"},

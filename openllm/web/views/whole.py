@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from datetime import datetime, timedelta
 from functools import cache, cached_property
 
@@ -22,7 +23,9 @@ from openllm.web.views.history import History
 from openllm.web.views.run import PHASES, RunView
 from openllm.web.views.setup import Setup
 from openllm.web.views.trying import Evaluation, PlaygroundView
-from openllm.web.visit import Visit
+from openllm.web.visit import USUAL_PAUSE_SECONDS, Visit
+
+SHARE_OF_A_CORE, LONGEST_PAUSE_SECONDS = 0.015, 6
 
 
 @cache
@@ -84,4 +87,9 @@ def render(visit: Visit) -> str:
     if visit.moment.upload:
         visit.hurry()
     shared = {"visit": visit, "state": visit.state, "moment": visit.moment}
-    return templates(visit.language).get_template("page.html").render(shared, page=Whole(visit))
+    template, began = templates(visit.language).get_template("page.html"), time.thread_time()
+    html = template.render(shared, page=Whole(visit))
+    if visit.pause_seconds == USUAL_PAUSE_SECONDS:  # a long history is asked for less often
+        affordable = (time.thread_time() - began) / SHARE_OF_A_CORE
+        visit.pause_seconds = min(max(USUAL_PAUSE_SECONDS, affordable), LONGEST_PAUSE_SECONDS)
+    return html
