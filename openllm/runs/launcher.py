@@ -26,7 +26,7 @@ OUT_OF_MEMORY = Message(
 )
 EXIT_SECONDS = 25
 NEED_NO_CORES = ("publish", "stop", "delete")  # and may be saving hours of work, so a new run lets them finish
-GENTLE_NICENESS = 10  # about a tenth of a busy core
+GENTLE_NICENESS = 19
 
 
 class CutShortError(UserError):
