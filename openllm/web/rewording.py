@@ -35,6 +35,12 @@ ON_PAGE = {
     "This run is complete. To lengthen it, give a larger --steps.": (
         "This run is complete. To train further, continue from its model."
     ),
+    "To start from random weights instead, use --base scratch.": (
+        "To start from random weights instead, choose the new model as --base."
+    ),
+    "To start from random weights instead, use --base scratch --size {size}.": (
+        "To start from random weights instead, choose the new model as --base, with --size {size}."
+    ),
     "Another process is using {path}. Wait for it, end it with `stop`, or choose another --output.": (
         "Something else is being done with this run. Try again in a moment."
     ),

@@ -150,13 +150,13 @@ def read_table(file: DataFile, suffix: str, reading: Reading, skipped: Counter[s
     """`suffix` names the format, which may not be the one that the file's name gives."""
     codec = reading.settings.codec
     if suffix in JSON_LINES:
-        unit, rows = "line", json_lines_rows(file.name, file.lines(codec))
+        unit, rows = Message("line"), json_lines_rows(file.name, file.lines(codec))
     elif suffix in DELIMITED:
-        unit, rows = "line", delimited_rows(file.name, file.lines(codec), reading.columns, skipped)
+        unit, rows = Message("line"), delimited_rows(file.name, file.lines(codec), reading.columns, skipped)
     elif suffix == ".json":
-        unit, rows = "row", json_rows(file.name, file.text(codec), reading.columns)
+        unit, rows = Message("row"), json_rows(file.name, file.text(codec), reading.columns)
     elif suffix == ".parquet":
-        unit, rows = "row", parquet_rows(file, reading)
+        unit, rows = Message("row"), parquet_rows(file, reading)
     else:
-        unit, rows = "row", arrow_rows(file, reading)
+        unit, rows = Message("row"), arrow_rows(file, reading)
     return from_rows(file.name, unit, rows, reading, skipped)

@@ -4,7 +4,7 @@
 //   data-set='{…}'       a button changes these paths
 //   data-click='{…}'     a button asks the server (see clicks.py), which answers with changes
 //   data-upload="path"   files are sent, and their names are added to that list
-const TYPING_MS = 1200, PARALLEL_UPLOADS = 6;
+const TYPING_MS = 1200, VIEW_PATIENCE_MS = 45_000, PARALLEL_UPLOADS = 6;
 const root = element.querySelector("#page");
 const routes = `${window.gradio_config.root.replace(/\/$/, "")}/page`;
 const randomId = () => [...crypto.getRandomValues(new Uint8Array(8))].map((it) => it.toString(16).padStart(2, "0")).join("");
@@ -39,7 +39,8 @@ function change(changes) {
 
 async function ask(route, click) {
   const body = JSON.stringify({ state, click, moment: { ...moment, is_typing: Date.now() - typedAt < TYPING_MS } });
-  const response = await fetch(`${routes}/${route}`, { method: "POST", body, headers: { "Content-Type": "application/json" } });
+  const headers = { "Content-Type": "application/json" }, signal = click ? null : AbortSignal.timeout(VIEW_PATIENCE_MS);
+  const response = await fetch(`${routes}/${route}`, { method: "POST", body, headers, signal });
   if (response.status === 401) location.reload(); // to the password page
   if (response.status === 422) state = {}; // it was stored by another release
   if (!response.ok) throw new Error(response.statusText);
