@@ -57,13 +57,13 @@ def serve() -> None:
     actions = Actions(hosted=in_space or not is_loopback(host))
     if in_space:
         threading.Thread(target=caretaker.resume_owners_run, args=(actions.resume_from_hub,), daemon=True).start()
-    if in_space or os.getpid() == 1:  # in a container, the end of the page is the end of the worker
 
-        def shut_down(*_: object) -> None:
+    def shut_down(*_: object) -> None:
+        if in_space or os.getpid() == 1:  # in a container, the end of the page is the end of the worker
             actions.launcher.shut_down()
-            sys.exit()
+        sys.exit()  # which removes the uploads
 
-        signal.signal(signal.SIGTERM, shut_down)
+    signal.signal(signal.SIGTERM, shut_down)
     build_page(actions).launch(
         server_name=host,
         auth=(auth := credentials(host)),
