@@ -24,6 +24,10 @@ from openllm.web.visit import Visit
 
 START = "start"  # the place of notices beside that button
 SETTINGS_BYTES = 2**20
+# Left in the form, these would be applied to a run's model a second time.
+ALREADY_IN_A_MODEL = [
+    f"form/values/{name}" for name in ("adapter", "new_adapter", "add_layers", "add_tokens", "tokenizer")
+]
 
 
 class Click(BaseModel):
@@ -162,7 +166,7 @@ def with_base(visit: Visit, base: str) -> Changes:
 def go_on(visit: Visit, click: Click) -> Answer:
     view = chosen_run(visit, click)
     message = Message("The model of “{title}” is now the base. Choose the text, and click Start.", title=view.title)
-    return prepared(visit, with_base(visit, model_of(view)) | {"form/values/adapter": None}, message)
+    return prepared(visit, with_base(visit, model_of(view)) | dict.fromkeys(ALREADY_IN_A_MODEL), message)
 
 
 def go_to_next_stage(visit: Visit, click: Click) -> Answer:
@@ -172,7 +176,7 @@ def go_to_next_stage(visit: Visit, click: Click) -> Answer:
     stage, _ = NEXT_STAGES[view.settings.stage]
     changes = with_base(visit, view.settings.base if stage == "ppo" else model_of(view))
     changes |= {"form/source": "upload", "form/uploads": [], "form/values/stage": stage}
-    changes |= dict.fromkeys(["form/values/steps", "form/values/learning_rate", "form/values/adapter"])
+    changes |= dict.fromkeys(["form/values/steps", "form/values/learning_rate", *ALREADY_IN_A_MODEL])
     if stage == "ppo":
         changes["form/values/reward_model"] = model_of(view)
     wanted = {

@@ -18,6 +18,7 @@ BASES = (
     "large",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
     "distilbert/distilgpt2",
     "demo",
     "scratch",

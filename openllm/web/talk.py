@@ -56,18 +56,19 @@ class Conversation:
         return any(exchange.is_pending for exchange in self.exchanges)
 
     def request(self, side: str, exchange: Exchange) -> dict[str, Any]:
-        """Each model sees its own earlier replies, and not the other's."""
-        earlier = [it for it in self.exchanges if it is not exchange and it.replies[side].text]
-        is_chat = self.traits[side]["is_chat_model"]
-        request: dict[str, Any] = {"turns": []} if is_chat else {"prompt": exchange.prompt}
-        for it in [*earlier, exchange] if is_chat else [exchange]:
+        """Each model sees its own earlier replies, and not the other's. A new image begins a new conversation."""
+        if not self.traits[side]["is_chat_model"]:
+            return {"prompt": exchange.prompt, "image": exchange.image}
+        turns: list[dict[str, str]] = []
+        image = None
+        for it in self.exchanges:
             if it.image:
-                request["image"] = it.image
-            if is_chat:
-                request["turns"].append({"role": "user", "content": it.prompt})
-            if is_chat and it is not exchange:
-                request["turns"].append({"role": "assistant", "content": it.replies[side].text})
-        return request
+                turns, image = [], it.image
+            if it is exchange or it.replies[side].text:
+                turns.append({"role": "user", "content": it.prompt})
+            if it is not exchange and it.replies[side].text:
+                turns.append({"role": "assistant", "content": it.replies[side].text.strip()})
+        return {"turns": turns, "image": image}
 
 
 class Speaker:

@@ -84,7 +84,9 @@ class PlaygroundView:
 
     @property
     def takes_images(self) -> bool:
-        return self._has_trait("takes_images", bool(self.run and getattr(self.run.settings, "image_column", None)))
+        assert self.run
+        guess = self.run.result.takes_images if self.run.result else self.run.settings.image_column is not None
+        return self._has_trait("takes_images", guess)
 
     def sampling(self) -> dict[str, float]:
         values = {}
