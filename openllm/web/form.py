@@ -12,13 +12,14 @@ from openllm.web.controls import from_control, to_control
 from openllm.web.state import OTHER, Form
 from openllm.web.transfers import is_in_a_run
 
+IMAGE_BASE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BASES = (
     "small",
     "medium",
     "large",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-135M",
-    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    IMAGE_BASE,
     "distilbert/distilgpt2",
     "demo",
     "scratch",

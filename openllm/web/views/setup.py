@@ -20,6 +20,7 @@ from openllm.web.actions import INSPECTED_SETTINGS
 from openllm.web.background import Job
 from openllm.web.controls import Control, control_for, label_of
 from openllm.web.form import (
+    IMAGE_BASE,
     NAMES,
     applicable,
     data_of,
@@ -101,6 +102,8 @@ class Setup:
         at_hand = [self.form.length, "learning_rate", "batch_size", "reward_model", "public", "also_gguf"]
         if self.implied_stage != "pretrain" or "stage" in self.form.values:
             at_hand.append("stage")
+        if self.base == IMAGE_BASE:
+            at_hand.append("image_column")
         if self.suggested["backup_data"]:
             at_hand.append("backup_data")
         return [name for name in at_hand if name in self.shown]
