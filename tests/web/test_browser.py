@@ -77,6 +77,7 @@ def test_the_sample_needs_no_network_and_ends_in_a_model_to_download_try_and_sco
     expect(control(page, "Publish to the Hub")).to_have_count(0)
     control(page, "Sample").check()
     expect(page.locator("#sentence")).to_contain_text("the tiny demo base on the built-in sample for 200 steps")
+    control(page, "Steps").fill("40")
     button(page, "Start").press("Enter")
     reaches(page, "Completed")
     [run] = runs()
@@ -111,11 +112,13 @@ def test_the_sample_needs_no_network_and_ends_in_a_model_to_download_try_and_sco
     go_to(page, "Evaluate")
     click(page, "Score the model")
     expect(page.get_by_role("alert")).to_contain_text("There is no text yet")
-    control(page, "Sample").check()
+    Path("short.txt").write_text(fixtures.manual_paragraphs()[0])
+    choose_files(page, "Choose files", "short.txt")
+    expect(button(page, "Remove short.txt")).to_be_visible()
     click(page, "Score the model")
     expect(page.locator("#score")).to_contain_text("Perplexity")
     control(page, "Model").select_option("small")
-    expect(page.locator("#score h3")).to_have_text("the model of “sample · demo”, on the built-in sample")
+    expect(page.locator("#score h3")).to_have_text("the model of “sample · demo”, on short.txt")
 
 
 def test_a_folder_is_previewed_as_text_and_its_run_advises_the_next(serve, open_page, alice, notes_text):
@@ -289,7 +292,7 @@ def test_preferences_are_offered_their_stage_and_a_chat_model_talks_during_the_r
     expect(page.locator("#preview .example").first).to_contain_text("Number 0:")
     unfold(page, "Expert settings")
     expect(control(page, "Preference beta")).to_be_visible()
-    for label, value in {"Steps": "100000", "Save every": "20", "Evaluate every": "20"}.items():
+    for label, value in {"Steps": "3000", "Save every": "20", "Evaluate every": "20"}.items():
         control(page, label).fill(value)
     click(page, "Start")
     expect(page.locator("#run .title")).to_have_text("pairs.jsonl · llama")

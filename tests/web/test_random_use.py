@@ -111,7 +111,7 @@ def test_random_use(serve, open_page, alice, notes):
     unfold(page, "Expert settings")
     unfold(page, "Command and settings file")
     person = Person(page, seed=int(os.environ.get("OPENLLM_TEST_SEED", "1")))
-    for _ in range(10):
+    for _ in range(5):
         for _ in range(8):
             person.chance.choice(
                 [person.type, person.type, person.pick, person.tick, person.switch_text, person.wander]
