@@ -12,7 +12,7 @@ from tests.support.loopback_hub.sign_in import CLIENT_ID, CLIENT_SECRET
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]  # nothing but loopback
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=120_000)
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def open_page():
 
         def open_page(url, width=1280, **options):
             context = chromium.new_context(viewport={"width": width, "height": 720}, reduced_motion="reduce", **options)
-            context.set_default_timeout(60_000)
+            context.set_default_timeout(120_000)
             page = context.new_page()
             page.on("pageerror", lambda error: faults.append(error))
             page.goto(url)

@@ -29,6 +29,11 @@ from tests.support.browsing import (
 from tests.support.commands import losses, read, status, wait_for
 
 MARKUP = "<img src=x onerror='window.ran=1'> **bold** [link](http://127.0.0.1/) ${window.ran=1} {{value}} --steps"
+# The server, with the playground only a little behind a run. At the lowest priority, other tests would starve it.
+LESS_PATIENT = (
+    "-c",
+    "from openllm.runs import launcher; from openllm.web.server import serve; launcher.GENTLE_NICENESS = 1; serve()",
+)
 
 
 def test_the_untouched_defaults_give_8k_through_a_reload_a_stop_and_a_resume(serve, open_page, alice):
@@ -276,7 +281,7 @@ def test_preferences_are_offered_their_stage_and_a_chat_model_talks_during_the_r
     pairs, llama = fixtures.write_rows(Path("pairs.jsonl"), rows), families("llama")
     short = ["--base", llama, "--data", pairs, "--steps", 2, "--accumulation", 1]
     cli("train", *short, "--stage", "reward", "--output", "runs/judge")
-    url, server = serve()
+    url, server = serve(LESS_PATIENT)
     page = open_page(url)
     expect(page.locator(".verdict")).to_contain_text("Preferences")
     expect(button(page, "Try it")).to_have_count(0)

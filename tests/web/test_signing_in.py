@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from openllm.web import access
-from tests.support.browsing import button, click, control, entry, go_to, reaches, runs, upload
+from tests.support.browsing import button, click, control, entry, go_to, reaches, runs, unfold, upload
 from tests.support.commands import wait_for
 
 # The server, with the Hub asked who a caller is every second in place of every ten minutes.
@@ -76,6 +76,8 @@ def test_with_the_hub_down_the_owner_still_stops_a_run_and_saves_its_model(serve
     expect(page.get_by_label("Back up the text")).to_be_checked()
     control(page, "Steps").fill("100000")
     expect(button(page, "Start")).to_be_in_viewport(ratio=1)
+    unfold(page, "Expert settings")
+    control(page, "Anchor").fill("0")  # or the base would first write text for all those steps
     click(page, "Start")
     expect(page.locator("#run")).to_contain_text("Time left")
     hub.fail("/", 503, 10**6)

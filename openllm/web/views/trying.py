@@ -70,7 +70,8 @@ class PlaygroundView:
     def conversation(self) -> Conversation:
         conversation = self.visit.background.playground.conversation(self.key)
         if conversation.is_pending:
-            self.visit.hurry(1 if self.visit.is_busy else 0.15)
+            is_writing = any(reply.phase == "writing" for reply in conversation.exchanges[-1].replies.values())
+            self.visit.hurry(0.2 if is_writing and not self.visit.is_busy else 1)
         return conversation
 
     def _has_trait(self, name: str, guess: bool) -> bool:
