@@ -63,7 +63,9 @@ def resume(run: Location, output: Location | None = None, **changes: Any) -> Run
         return result_of(resume(os.fspath(run), os.fspath(output) if output else None, without_paths(changes)))
 
 
-def publish(run: Location, push_to: str | None = None, public: bool = False, overwrite: bool = False) -> RunResult:
+def publish(
+    run: Location, push_to: str | None = None, public: bool | None = None, overwrite: bool = False
+) -> RunResult:
     """Upload a finished or stopped run."""
     from openllm.results.publish import publish
 

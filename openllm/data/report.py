@@ -63,6 +63,7 @@ def inspection(source: Source, settings: Settings, encoder: Encoder | None) -> d
     facts |= file_facts(source) | {"warnings": []}
     facts["examples"] = [passage.text[:EXAMPLE_CHARACTERS] for passage in passages[:EXAMPLES]]
     facts["stage"] = kind_of_passages(passages)
+    facts["example_prompts"] = [last_prompt(passage)[:EXAMPLE_CHARACTERS] for passage in passages[:EXAMPLES]]
     facts["example_paths"] = [passage.path for passage in passages[:EXAMPLES]]
     if encoder:
         facts |= token_facts(passages, encoder.as_a(PromptEncoder) if facts["stage"] == "ppo" else encoder)
@@ -70,6 +71,12 @@ def inspection(source: Source, settings: Settings, encoder: Encoder | None) -> d
     if scale:
         facts["suggested"] = suggest(scale * facts.get("tokens", sum(lengths) / CHARACTERS_PER_TOKEN), settings)
     return facts
+
+
+def last_prompt(passage: Passage) -> str:
+    if isinstance(passage.prompt, list):
+        return str(passage.prompt[-1].get("content") or "") if passage.prompt else ""
+    return passage.prompt or ""
 
 
 def file_facts(source: Source) -> dict[str, Any]:

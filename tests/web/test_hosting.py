@@ -168,13 +168,15 @@ def test_one_user_cannot_reach_anothers_run(hub, monkeypatch):
         actions.delete,
         actions.archive,
         lambda *it: actions.publish(*it, None),
-        lambda *it: next(actions.compare(*it, "", {})),
+        actions.stop,
+        lambda *it: actions.rename(*it, "Mine"),
+        lambda caller, name: actions.compare(caller, [name], None),
     )
     for action in attempts:
         with pytest.raises(UserError, match="Only the user who started"):
             action(carol, run.name)
     with pytest.raises(UserError, match="takes no path"):
-        actions.inspect(carol, Settings(data=[str(run.uploads)]), [], with_base=False)
+        actions.inspect(carol, Settings(data=[str(run.uploads)]))
     with pytest.raises(UserError, match="only bob"):
         actions.resume(identify("write-alice"), run.name)
 
