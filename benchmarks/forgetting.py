@@ -53,10 +53,12 @@ def main() -> None:
             print(seed, *more, {name: float(f"{value:.3g}") for name, value in found.items()}, flush=True)
             return found
 
+        anchored = [run(0, "--learning-rate", "auto")]
         tried = [run(0, "--anchor", 0, "--learning-rate", rate) for rate in options.plain_rates]
         plain = [max(tried, key=lambda found: found["gain"])]
-        plain += [run(seed, "--anchor", 0, "--learning-rate", plain[0]["rate"]) for seed in range(1, options.seeds)]
-        anchored = [run(seed, "--learning-rate", "auto") for seed in range(options.seeds)]
+        for seed in range(1, options.seeds):
+            anchored.append(run(seed, "--learning-rate", "auto"))
+            plain.append(run(seed, "--anchor", 0, "--learning-rate", plain[0]["rate"]))
     for name in ("gain", *judges, "seconds"):
         ours, theirs = (statistics.fmean(found[name] for found in runs) for runs in (anchored, plain))
         print(f"{name}: {ours:.3f} against {theirs:.3f} ({ours / theirs:.0%})")

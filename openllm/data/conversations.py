@@ -61,9 +61,12 @@ def conversation_tokens(passage: Passage, tokenizer: Tokenizer) -> tuple[Tokens,
     for at in replies:
         starts.append(reply_start(tokenizer, turns[:at], options, ids, after=starts[-1] if starts else 0))
     scored: list[int] = []
+    stops = (tokenizer.turn_end, tokenizer.eos)
     for at, start, limit in zip(replies, starts, [*starts[1:], len(ids)], strict=False):
         # What a template writes after the turn's end is never generated.
-        end = next((place + 1 for place in range(start, limit) if ids[place] in (tokenizer.turn_end, tokenizer.eos)), 0)
+        ends = [place + 1 for place in range(start, limit) if ids[place] in stops]
+        quoted = sum(token in stops for token in tokenizer.encode([turns[at]["content"]], parses_markers=True)[0])
+        end = next(iter(ends[quoted:]), 0)
         if turns[at].get("tool_calls") and at < len(turns) - 1:  # it may end with a marker of its own
             so_far = template_ids(tokenizer, turns[: at + 1], options, False)
             if len(so_far) < end and shared_start(so_far, ids) == len(so_far):

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -82,8 +83,11 @@ class Corpus:
         )
         return kind_of_passages(itertools.chain(*looks))
 
-    def has_images(self) -> bool:
-        return any(passage.images for it in self.sources["data"] if it.characters for passage in it.in_order())
+    @cached_property
+    def most_images(self) -> int:
+        """In one passage of the data."""
+        passages = (passage for source in self.sources["data"] if source.characters for passage in source.in_order())
+        return max((len(passage.images) for passage in passages), default=0) if self.settings.image_column else 0
 
     def batches(self, encoder: Encoder, keys: frozenset[int]) -> Batches:
         """`keys` are those of the text that is held out."""

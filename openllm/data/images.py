@@ -75,11 +75,14 @@ def check(content: bytes, name: str) -> None:
 
 
 def picture(digest: str) -> Any:
-    """Upright and in RGB."""
+    """Upright, in RGB, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
     [content] = database().execute("SELECT content FROM images WHERE digest = ?", [digest]).fetchone()
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=FORMATS)).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=FORMATS))
+    if image.mode.startswith("I;16"):
+        image = image.convert("I").point(lambda value: value / 257)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def with_marks(turns: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:

@@ -23,8 +23,9 @@ from openllm.system.storage import digest_of_file, read_json
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "README.md")
 LICENCE_FILES = ("LICEN[CS]E*", "licen[cs]e*", "Licen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "*USE_POLICY*")
+PROCESSOR_FILES = "*processor*.json"
 # A list of what to keep, since a local folder may hold anything, and a trainer's logs would describe another model.
-MODEL_FILES = ("config.json", "generation_config.json", "*processor*.json", "audio_tokenizer_config.json")
+MODEL_FILES = ("config.json", "generation_config.json", PROCESSOR_FILES, "audio_tokenizer_config.json")
 TOKENIZER_FILES = (
     "tokenizer*.json",
     "special_tokens_map.json",

@@ -68,6 +68,8 @@ class Adapter(Protocol):
 class LanguageModel(nn.Module, ABC):
     takes_images = False
     is_held_in_bf16 = False
+    reads_windows_apart = False  # in a call for each, so that processes could not keep in step
+    image_numbers = 0  # that the images of one example keep for the backward pass, at most
     activations_per_layer = 20  # numbers that a layer keeps for the backward pass, per token and unit of width
 
     def __init__(self, network: Any, tokenizer: Tokenizer, origin: Origin, context: int) -> None:
@@ -136,6 +138,10 @@ class LanguageModel(nn.Module, ABC):
     def towers(self) -> list[nn.Module]:
         """What reads images, and stays frozen."""
         return []
+
+    def expect_images(self, most: int) -> None:
+        """In one example of the training data."""
+        return
 
     def showing(self, images: Sequence[str]) -> AbstractContextManager[None]:
         """Within this, a prompt's image marks stand for these files."""

@@ -21,7 +21,7 @@ from openllm.models.native.llama_model import NativeLlama, read_llama
 from openllm.settings import DataSettings, ModelSettings, Settings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
 from openllm.system import machine
-from openllm.system.device import check_room_to_train, has_bf16
+from openllm.system.device import LIBRARY_BYTES, check_room_to_train, has_bf16
 from openllm.tokenizers.auto import AutoTokenizer
 from openllm.tokenizers.interface import Tokenizer, no_chat_template
 from openllm.tokenizers.pieces import PieceTokenizer
@@ -217,16 +217,16 @@ def check_room_to_load(
     size = count * dtype.itemsize if (dtype := loading_dtype(settings, device)) else 0
     if size <= free or settings.quantize != "none":
         return
-    cure = Message("Choose a smaller base.")
-    if has_bf16(device) and 2 * count < ROOM_FOR_WEIGHTS * free:
+    cure, room = Message("Choose a smaller base."), ROOM_FOR_WEIGHTS * (free - LIBRARY_BYTES)
+    if has_bf16(device) and 2 * count < room:
         cure = Message("It would fit with --precision pure-bf16 --method lora.")
-    elif count < ROOM_FOR_WEIGHTS * free:
+    elif count < room:
         cure = Message("It would fit with --method lora --quantize 4bit.")
     raise UserError(
         "The weights of {base} take {size}, and {free} of memory is free. {cure}",
         base=settings.base,
         size=wording.size(size),
-        free=wording.size(free),
+        free=wording.size(max(free, 0)),
         cure=cure,
     )
 

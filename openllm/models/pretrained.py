@@ -34,6 +34,7 @@ class PretrainedModel(LanguageModel):
             self.decoder_start = next((start for start in starts if start is not None), config.pad_token_id)
         self.config, self.may_skip_weights = base_config, True
         self.old_context = base_config.old_context
+        self.reads_windows_apart = base_config.rope.get("rope_type") == "dynamic"
         self.reports_routers = getattr(config, "output_router_logits", False)
         self.router_weight = getattr(config, "router_aux_loss_coef", 0.0) if self.reports_routers else 0.0
         self.stops_before_head = False
@@ -97,9 +98,9 @@ class PretrainedModel(LanguageModel):
     def hidden(self, rows: Rows) -> Tensor:
         windows = windows_in(rows)
         # Dynamic scaling follows the longest in a batch, and a router's loss would count padding.
-        if self.config.rope.get("rope_type") == "dynamic":
+        if self.reads_windows_apart:
             return torch.cat([self._run([[window]])[0] for window in windows])
-        if self.packs and self.router_weight and self.training:
+        if self.packs and self.router_weight and self.training and not self.is_sharded:
             return torch.cat([self._run([row])[0] for row in rows])
         if self.packs:
             return torch.cat(self._run(rows))

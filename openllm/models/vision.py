@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from torch import Tensor, nn
 
-from openllm.data.images import picture
+from openllm.data.images import MARK, picture
 from openllm.data.windows import IGNORED, Rows, Window, windows_in
-from openllm.messages import UserError
+from openllm.messages import UserError, caveat
 from openllm.models.configs import refusing_in_our_words
 from openllm.models.interface import Decoder
 from openllm.models.padded_decoder import PaddedDecoder
@@ -62,6 +63,26 @@ class VisionModel(PretrainedModel):
     def towers(self) -> list[nn.Module]:
         tower = self.network.get_encoder(modality="image")
         return [] if tower in (self.network, self.network.base_model) else [tower]
+
+    def expect_images(self, most: int) -> None:
+        """A large square one gives the most tiles."""
+        request = self.tokenizer.render([{"role": "user", "content": MARK}], {})
+        inputs = self.processor(text=[request], images=[[Image.new("RGB", (2048, 2048))]], return_tensors="pt")
+        if (tokens := most * inputs["input_ids"].shape[1]) > self.context:
+            caveat(
+                "The images of one row may take {tokens:,} tokens, and the context has {context:,}. Use "
+                "--whole-images, or fewer in a row.",
+                tokens=tokens,
+                context=self.context,
+            )
+        numbers = tokens * len(self.layers()) * self.embedding().weight.shape[1]
+        for tower in self.towers():
+            config = self.network.config.vision_config
+            patches = most * inputs["pixel_values"].numel() // (3 * getattr(config, "patch_size", 16) ** 2)
+            is_trained = any(weight.requires_grad for weight in tower.parameters())
+            layers = sum(map(len, self._stacks(tower))) if is_trained else 1
+            numbers += patches * layers * getattr(config, "hidden_size", 1024)
+        self.image_numbers = self.activations_per_layer * numbers
 
     def hidden(self, rows: Rows) -> Tensor:
         windows, without_images = windows_in(rows), super().hidden

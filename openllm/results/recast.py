@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import metadata_save
 
-from openllm.hub.model_files import LINEAGE, LINEAGE_FILE, MODEL_FILES, TOKENIZER_FILES
+from openllm.hub.model_files import LINEAGE, LINEAGE_FILE, MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from openllm.messages import UserError
 from openllm.models import companions
 from openllm.results.stored.model import EMBEDDINGS, StoredModel
@@ -52,6 +52,7 @@ def write_companions(folder: Path, model: StoredModel) -> None:
         tokenizer.save(folder, context)
     else:
         write_files(folder, model.base.contents(*MODEL_FILES, *(["*.py"] if "auto_map" in model.config else [])))
+        write_files(folder, model.files.contents(PROCESSOR_FILES))  # an adapter's may differ from its base's
         has_code = "auto_map" in model.tokenizer_files.json("tokenizer_config.json")
         write_files(folder, model.tokenizer_files.contents(*TOKENIZER_FILES, *(["*.py"] if has_code else [])))
     write_files(folder, model.base.licence_files() | model.files.licence_files())

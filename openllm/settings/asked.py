@@ -127,6 +127,11 @@ def contradictions_of_method(settings: Settings) -> Iterator[Message]:
         yield Message("--base scratch has no layers to add to. Use --depth.")
     if settings.add_layers and (settings.dora or len(settings.folded_adapters) < len(settings.adapter)):
         yield Message("--add-layers needs a plain new adapter. Drop --dora, or add --new-adapter.")
+    if settings.add_layers and settings.train_layers not in (
+        settings.add_layers,
+        Settings.model_fields["train_layers"].default,
+    ):
+        yield Message("--add-layers trains the new layers alone. Leave --train-layers out.")
     if settings.shift_attention and settings.stage not in ("auto", "pretrain", "sft"):
         yield Message("--shift-attention is for pretraining and supervised training. Leave it out.")
     if settings.image_column and settings.stage not in ("auto", "sft"):

@@ -9,6 +9,7 @@ import torch
 from openllm.messages import Message, UserError, first_line, warn, wording
 from openllm.system import machine
 
+LIBRARY_BYTES = 3 * 10**8  # that transformers and peft take, once they are imported
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "pure-bf16": torch.bfloat16}
 
 
@@ -119,7 +120,7 @@ def check_room_to_train(weights: int, what: str, cure: str) -> None:
             "{what} needs over {needed} of memory, and {free} is free. {cure}",
             what=what,
             needed=wording.size(needed),
-            free=wording.size(free),
+            free=wording.size(max(free, 0)),
             cure=cure,
         )
 

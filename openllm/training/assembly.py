@@ -69,6 +69,8 @@ def set_up_for_training(model: LanguageModel, settings: ModelSettings, device: t
         model.shift_attention(seq_len // SHIFTED_GROUPS)
     if settings.neftune_alpha:
         add_embedding_noise(model, settings.neftune_alpha, seq_len)
+    if settings.parallel == "fsdp" and (model.reads_windows_apart or model.image_numbers):
+        raise UserError("--parallel fsdp takes neither images nor, on this base, dynamic RoPE scaling. Use ddp.")
     if settings.parallel == "fsdp" and not model.packs:
         raise UserError("--parallel fsdp needs a base whose documents can be packed, and this one pads. Use ddp.")
 

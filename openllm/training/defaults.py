@@ -21,7 +21,7 @@ def with_stage(settings: Settings, corpus: Corpus) -> Settings:
     if settings.is_as_first_release and settings.stage == "auto":
         return settings.deriving(stage="sft" if settings.has_pairs else "pretrain")
     kind = corpus.kind()
-    if settings.image_column and not corpus.has_images():
+    if settings.image_column and not corpus.most_images:
         raise UserError(
             "No table in the data has images in a column {column!r}. Correct --image-column.",
             column=settings.image_column,

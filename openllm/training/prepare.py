@@ -83,6 +83,8 @@ def prepare(
     check_chat_template(model.tokenizer, settings)
     if settings.add_tokens and base:
         cluster.from_main(lambda: rehearse_gguf(model, settings))
+    if corpus.most_images:
+        model.expect_images(corpus.most_images)
     set_up_for_training(model, settings, device, batching.seq_len)
     if settings.parallel == "fsdp" and cluster.size() > 1:
         cluster.shard(model, model.layers(), device, weight_dtype(settings, device))

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from openllm.messages import Message, UsageError, UserError, warn, wording
+from openllm.messages import Message, UserError, warn, wording
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.loss import CPU_ROWS
 from openllm.models.methods.choice import trained_weights
@@ -14,7 +14,7 @@ from openllm.runs.checkpoint import RECENT_KEPT
 from openllm.settings import OptimizerSettings, Settings
 from openllm.settings.flags import as_flags
 from openllm.system import cluster
-from openllm.system.device import free_memory_bytes
+from openllm.system.device import LIBRARY_BYTES, free_memory_bytes
 from openllm.training.optimizers.interface import Optimizer, make_optimizer
 
 # On a CPU a pass gains no speed beyond the larger of these, and only takes more memory.
@@ -40,7 +40,8 @@ def fixed_bytes(model: LanguageModel, settings: Settings) -> int:
 def sequence_bytes(model: LanguageModel, settings: Settings, length: int) -> int:
     layers, each = len(model.layers()), model.activations_per_layer
     per_token = layers + each if settings.gradient_checkpointing else layers * each
-    return model.precision.itemsize * model.embedding().weight.shape[1] * per_token * length
+    for_images = model.image_numbers * per_token // (layers * each)
+    return model.precision.itemsize * (model.embedding().weight.shape[1] * per_token * length + for_images)
 
 
 def has_room_for_head(model: LanguageModel, settings: Settings, passes: Passes) -> bool:
@@ -81,7 +82,8 @@ def fitting_passes(model: LanguageModel, settings: Settings, length: int) -> Pas
 def cheapest_cure(model: LanguageModel, settings: Settings, length: int, free: int) -> Message:
     """The first of these that would fit. They come in the order of what they cost in the result."""
     recompute = {"gradient_checkpointing": True}
-    whole_model = [{"optimizer": "adafactor"}, {"optimizer": "badam"}, {"method": "lora", "optimizer": "adamw"}]
+    whole_model = [{"optimizer": name} for name in ("adafactor", "galore", "badam")]
+    whole_model.append({"method": "lora", "optimizer": "adamw"})
     tried: list[dict[str, Any]] = [recompute]
     if settings.method != "lora":
         tried += [change | also for change in whole_model for also in ({}, recompute)]
@@ -89,9 +91,9 @@ def cheapest_cure(model: LanguageModel, settings: Settings, length: int, free: i
     for change in [*tried, *(tried[-1] | {"seq_len": it} for it in shorter)]:
         try:
             changed = settings.but(**change)
-        except UsageError:
+            fixed = fixed_bytes(model, changed) if changed.method == settings.method else lora_bytes(model, changed)
+        except UserError:  # it does not go with the other settings
             continue
-        fixed = fixed_bytes(model, changed) if changed.method == settings.method else lora_bytes(model, changed)
         if fixed + sequence_bytes(model, changed, change.get("seq_len", length)) <= free:
             flags = as_flags({name: it for name, it in change.items() if it != getattr(settings, name)})
             return Message("It would fit with {flags}.", flags=Message(" ".join(flags)))
@@ -101,7 +103,7 @@ def cheapest_cure(model: LanguageModel, settings: Settings, length: int, free: i
 def lora_bytes(model: LanguageModel, settings: Settings) -> int:
     """As `fixed_bytes`, for an adapter that is not there yet."""
     sides = sum(sum(weight.shape) for layer in model.layers() for weight in layer.parameters() if weight.dim() > 1)
-    return 16 * settings.lora_rank * sides + 4 * CPU_ROWS * len(model.embedding().weight)
+    return LIBRARY_BYTES + 16 * settings.lora_rank * sides + 4 * CPU_ROWS * len(model.embedding().weight)
 
 
 def fitting_window(model: LanguageModel, settings: OptimizerSettings, trained: int) -> int:

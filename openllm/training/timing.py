@@ -71,6 +71,7 @@ def seconds_per_step(learner: Learner, batches: Batches) -> float:
     """At a rate of zero, so the weights stay as they are."""
     started = time.perf_counter()
     times: list[float] = []
+    learner.steps_done = learner.optimizer.heaviest_step()
     with batches.rewound():
         while len(times) < 2 or (
             len(times) < MOST_TIMED_STEPS and cluster.from_main(lambda: time.perf_counter() - started < TIMING_SECONDS)

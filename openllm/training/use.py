@@ -49,7 +49,16 @@ def response(
 ) -> Iterator[str]:
     with model.showing([images.keep_file(image)] if image else ()):
         if image:
-            prompt = images.with_marks(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}], 1)
-            if sum(turn["content"].count(images.MARK) for turn in prompt) != 1:
-                raise UserError("There is one image, so write {mark} once at most.", mark=images.MARK)
+            prompt = with_one_image(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}])
         yield from continuation(model, model.encoder(settings).prompt_ids(prompt), sampling)
+
+
+def with_one_image(turns: list[Turn]) -> list[Turn]:
+    """A mark that the model wrote stands for nothing."""
+    turns = [
+        it | {"content": it["content"].replace(images.MARK, "")} if it["role"] == "assistant" else it for it in turns
+    ]
+    turns = images.with_marks(turns, 1)
+    if sum(turn["content"].count(images.MARK) for turn in turns) != 1:
+        raise UserError("There is one image, so write {mark} once at most.", mark=images.MARK)
+    return turns

@@ -182,3 +182,10 @@ def test_a_dropped_call_is_named_even_if_its_name_stands_in_the_text():
 def test_a_system_prompt_beside_a_plain_pair_is_not_dropped(cli):
     fixtures.write_rows(Path("rows.jsonl"), [{"system": "Be brief.", "prompt": "Any ships?", "completion": "Two."}])
     assert "Add --chat-template" in cli.fails("inspect", "--data", "rows.jsonl")
+
+
+def test_a_reply_that_quotes_the_end_marker_is_scored_whole():
+    _, scored, _ = tokens_of(
+        {"messages": [USER, REPLY | {"content": "It ends in <|eot|> here."}]}, TEMPLATES["llama 3"]
+    )
+    assert scored == "It ends in <|eot|> here.<|eot|>"

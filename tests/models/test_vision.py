@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
+from openllm.data import images
 from openllm.data.reading import limits
 from openllm.results.result import Result
 from openllm.runs.folder import Run
@@ -177,3 +178,24 @@ def test_a_changed_image_or_a_wrong_column_is_refused(cli, monkeypatch, flags, a
     die_at(cli, monkeypatch, 1, "train", *flags, "--steps", 2, "--save-every", 1, "--anchor", 0, "--output", "run")
     (album / "pictures/0.png").write_bytes(picture(200))
     assert "has changed since the run began" in cli.fails("resume", "run")
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "seen"), [("RGBA", (0, 0, 0, 0), 255), ("I;16", 128 * 257, 128), ("L", 7, 7)]
+)
+def test_an_image_is_seen_as_a_viewer_shows_it(mode, colour, seen):
+    Image.new(mode, (4, 4), colour).save("image.png")
+    assert images.picture(images.keep_file("image.png")).getpixel((0, 0)) == (seen,) * 3
+
+
+def test_whole_images_stay_with_an_adapter_wherever_it_goes(cli, flags, vlm):
+    cli("train", *flags, "--steps", 1, "--anchor", 0, "--method", "lora", "--whole-images", "--output", "run")
+    cli("merge", "--base", vlm, "--adapter", "run/model", "--output", "merged")
+    cli("export", "run", "--format", "transformers", "--output", "exported")
+    for folder in ("merged", "exported"):
+        assert not transformers.AutoProcessor.from_pretrained(folder).image_processor.do_image_splitting
+
+
+def test_an_image_folders_metadata_and_a_list_as_pandas_writes_it(cli, album):
+    Path("album/captions.csv").write_text("file_name,text\n\"['pictures/0.png', 'pictures/1.png']\",Two of them\n")
+    assert cli("inspect", "--data", album, "--image-column", "image")["example_prompts"] == ["<image><image>"]

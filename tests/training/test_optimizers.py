@@ -197,3 +197,9 @@ def test_a_resume_may_enter_and_leave_pure_bf16(cli, job, families):
         assert cli("resume", "run", "--steps", steps, "--precision", precision)["current_step"] == steps
     state = load_file("run/checkpoints/step-00000006/optimizer.safetensors")
     assert {tensor.item() for name, tensor in state.items() if name.endswith("step")} == {6}
+
+
+def test_galore_waits_for_a_new_layers_first_gradient(cli, job, families):
+    cli("train", *job, "--base", families("llama"), "--add-layers", 1, "--optimizer", "galore", "--output", "run")
+    state = load_file("run/checkpoints/step-00000012/optimizer.safetensors")
+    assert state["model.layers.2.self_attn.q_proj.weight/basis"].count_nonzero() > 500

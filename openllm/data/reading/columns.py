@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from openllm.data.images import BadImageError
 from openllm.data.passages import Passage, cut
 from openllm.data.reading import dialogues, limits
 from openllm.data.reading.cells import BrokenRowError, normalise, text_of, value_of
@@ -225,6 +226,8 @@ def as_text(table: Table, text_column: str) -> Renderer:
 def with_images(table: Table, reading: Reading, file: DataFile | None) -> Renderer:
     """A table without the images' column is read as any other."""
     column = reading.settings.image_column
+    if column == "image" and not table.has(column):  # which `datasets` makes of an image folder's file_name
+        column = "file_name"
     if not column or not table.has(column):
         return choose_renderer(table, reading)
     rest = [
@@ -255,8 +258,8 @@ def from_rows(
         except dialogues.UselessRowError as kind:
             skipped[str(kind)] += 1
             continue
-        except BrokenRowError as error:
-            raise UserError(
+        except (BrokenRowError, BadImageError) as error:
+            raise type(error)(
                 "{name}, {unit} {number}: {error}.", name=name, unit=unit, number=number, error=error
             ) from None
         if not passages or not passages[0].text or passages[0].text.isspace():

@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import webencodings
 
+from openllm.data.images import BadImageError
 from openllm.data.reading import limits
 from openllm.data.reading.limits import LimitError, check_row_size, check_unpacked_size
 from openllm.data.reading.skipped import OVER_LIMIT, UNREADABLE, SetAsideError, Skipped
@@ -214,7 +215,7 @@ def set_aside_if_need_be(file: DataFile, skipped: Skipped, undo: Callable[[], No
         undo()
         skipped.note(verdict.reason, file.name)
     except UserError as error:
-        if not file.is_found:
+        if not file.is_found or isinstance(error, BadImageError):  # one image must not cost all the rows
             raise
         undo()
         skipped.note(OVER_LIMIT if isinstance(error, LimitError) else UNREADABLE, file.name, error.message)

@@ -1,11 +1,13 @@
 """Rows with images: in the row itself, or named by a path within the data's folder or zip file."""
 
+import ast
 import io
 import os
 import posixpath
 import re
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,11 +29,7 @@ class Pictured:
         self.column, self.file = column, file
 
     def passages(self, render: Callable[[dict[str, Any]], list[Passage]], row: dict[str, Any]) -> list[Passage]:
-        cell = value_of(row, self.column)
-        try:
-            digests = [self._keep(it) for it in listed(cell)]
-        except BadImageError as error:
-            raise BrokenRowError(error.message) from None
+        digests = [self._keep(it) for it in listed(value_of(row, self.column))]
         rest = {name: marked(value) for name, value in row.items() if normalise(name) != normalise(self.column)}
         return [showing(passage, digests) for passage in render(rest) if passage.text.strip()]
 
@@ -77,6 +75,9 @@ class Pictured:
 
 
 def listed(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.startswith("["):  # as pandas writes a list
+        with suppress(ValueError, SyntaxError, RecursionError):
+            cell = ast.literal_eval(cell)
     cells = cell if isinstance(cell, list) else [cell]
     if len(cells) > limits.ROW_IMAGES:
         raise BadImageError("it has over the limit of {most} images. Split it", most=limits.ROW_IMAGES)
@@ -101,7 +102,7 @@ def marked(value: Any) -> Any:
 def showing(passage: Passage, digests: list[str]) -> Passage:
     """As a conversation. A caption is the reply to its image alone."""
     if passage.prompt is None and not digests:
-        raise BrokenRowError("it has a caption and no image. Add that, or remove the row")
+        raise BadImageError("it has a caption and no image. Add that, or remove the row")
     if not isinstance(passage.prompt, list):
         asked = [{"role": "user", "content": passage.prompt or ""}]
         passage = dialogues.as_conversation({}, asked, [{"role": "assistant", "content": passage.text}])

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from openllm.hub.model_files import ModelFiles
+from openllm.hub.model_files import PROCESSOR_FILES, ModelFiles
 from openllm.messages import Message, UserError, first_line
 from openllm.models.interface import LanguageModel
 from openllm.models.methods.parts import is_named, last, probe_window
@@ -199,6 +199,7 @@ def attach(model: LanguageModel, adapter: ModelFiles) -> Lora:
             "The weights of {name} are damaged ({reason}). Get them again.", name=adapter.name, reason=first_line(error)
         ) from None
     make_room_at_the_ends(model, adapter, weights)
+    model.origin.model_files = {**model.origin.model_files, **adapter.contents(PROCESSOR_FILES)}
     lora = wrap(model, peft.LoraConfig.from_pretrained(folder))
     try:
         result = peft.set_peft_model_state_dict(lora.wrapped, weights)

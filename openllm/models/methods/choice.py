@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from openllm.hub.model_files import locate
 from openllm.messages import UserError
 from openllm.models.interface import LanguageModel
-from openllm.models.methods.new_layers import add_layers
+from openllm.models.methods.new_layers import add_layers, check_new_layers_can_learn
 from openllm.models.methods.parts import named_modules
 from openllm.settings import ModelSettings
 
@@ -33,18 +33,23 @@ def apply_method(model: LanguageModel, settings: ModelSettings) -> None:
         else:
             adapters.create(model, settings, within=new_layers)
     elif settings.method == "freeze" or new_layers:
-        trained = named_modules(model, settings.train_modules, "train_modules")
-        if new_layers and trained:
-            trained = [module for layer in new_layers for module in layer.modules() if module in trained]
-        trained = trained or new_layers or last_layers(model, settings.train_layers)
+        trained = trained_modules(model, settings, new_layers)
         model.requires_grad_(False)
-        for module in trained + named_modules(model, settings.extra_modules, "extra_modules"):
+        for module in trained:
             module.requires_grad_()
+    if new_layers:
+        check_new_layers_can_learn(new_layers)
     for tower in model.towers():
         tower.requires_grad_(settings.train_vision)
     if model.origin.added_tokens or (settings.method == "lora" and settings.lora_embeddings):
         model.embedding().requires_grad_()
         model.head().requires_grad_()
+
+
+def trained_modules(model: LanguageModel, settings: ModelSettings, new_layers: list[nn.Module]) -> list[nn.Module]:
+    named = named_modules(model, settings.train_modules, "train_modules", within=new_layers)
+    chosen = named or new_layers or last_layers(model, settings.train_layers)
+    return chosen + named_modules(model, settings.extra_modules, "extra_modules")
 
 
 def trained_weights(model: LanguageModel) -> dict[str, nn.Parameter]:

@@ -31,3 +31,11 @@ def add_layers(model: LanguageModel, count: int) -> list[nn.Module]:
         raise UserError("In this architecture, a new layer cannot start by changing nothing. Drop --add-layers.")
     model.origin.takes_adapters = False
     return new
+
+
+def check_new_layers_can_learn(layers: list[nn.Module]) -> None:
+    """No gradient passes an output that stays at zero."""
+    parts = [(set(name.split(".")), it.requires_grad) for name, it in nn.ModuleList(layers).named_parameters()]
+    if not any(is_trained and names & (OUTPUTS | {"experts"}) for names, is_trained in parts):
+        outputs = sorted(set().union(*(names for names, _ in parts)) & OUTPUTS)
+        raise UserError("New layers learn only if their outputs train. Add {outputs} to the modules.", outputs=outputs)

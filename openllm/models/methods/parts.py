@@ -1,5 +1,7 @@
 """Finding a model's parts by the names that users give."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from torch import nn
 
@@ -17,13 +19,19 @@ def is_named(name: str, *endings: str) -> bool:
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
-def named_modules(model: LanguageModel, wanted: tuple[str, ...], setting: str) -> list[nn.Module]:
-    modules = {name: it for name, it in model.network.named_modules() if name and list(it.parameters())}
+def named_modules(
+    model: LanguageModel, wanted: tuple[str, ...], setting: str, within: Sequence[nn.Module] = ()
+) -> list[nn.Module]:
+    """Of the whole model but its towers, or else `within` those parts."""
+    inside = set(nn.ModuleList(within or [model]).modules()) - set(nn.ModuleList(model.towers()).modules())
+    modules = {
+        name: it for name, it in model.network.named_modules() if name and it in inside and list(it.parameters())
+    }
     found = []
     for target in wanted:
         if not (matches := [module for name, module in modules.items() if is_named(name, target)]):
             raise UserError(
-                "The base has no module {target!r}. Choose {flag} from {names}.",
+                "There is no module {target!r} that can train here. Choose {flag} from {names}.",
                 target=target,
                 flag=named(setting),
                 names=", ".join(sorted({last(name) for name in modules if not last(name).isdigit()})),

@@ -22,7 +22,7 @@ class BAdam(AdamByHand):
 
     def __init__(self, weights: Weights, settings: OptimizerSettings) -> None:
         super().__init__(weights, settings)
-        self.turn: int | None = None
+        self.turn = 0
 
     def interval_for(self, steps: int) -> int:
         """For a run of that length."""
@@ -56,8 +56,12 @@ class ByLayer(BAdam):
     def gradient_bytes(self) -> int:
         return max(sum(weight.nbytes for weight in block) for block in self.blocks)
 
-    def active_block(self) -> list[nn.Parameter]:
-        cycle, place = divmod(self.turn or 0, self.block_count)
+    def heaviest_step(self) -> int:
+        turn = max(range(self.block_count), key=lambda turn: sum(weight.nbytes for weight in self.block_at(turn)))
+        return turn * (self.settings.badam_interval or USUAL_INTERVAL)
+
+    def block_at(self, turn: int) -> list[nn.Parameter]:
+        cycle, place = divmod(turn, self.block_count)
         blocks = self.blocks[::-1] if self.settings.badam_order == "descending" else list(self.blocks)
         if self.settings.badam_order == "random":
             random.Random(f"{self.settings.seed} {cycle}").shuffle(blocks)
@@ -65,7 +69,7 @@ class ByLayer(BAdam):
 
     def before_step(self, steps_done: int) -> None:
         super().before_step(steps_done)
-        active = set(self.active_block())
+        active = set(self.block_at(self.turn))
         for weight in self.weights.values():
             weight.requires_grad_(weight in active)
 
@@ -92,7 +96,7 @@ class ByRatio(BAdam):
         if weight.dim() < 2:
             return slice(None)
         size = math.ceil(weight.numel() * self.settings.badam_ratio)
-        start = min((self.turn or 0) % self.block_count * size, weight.numel() - size)
+        start = min(self.turn % self.block_count * size, weight.numel() - size)
         return slice(start, start + size)
 
     def state_bytes(self) -> int:

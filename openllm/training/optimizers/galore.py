@@ -44,6 +44,8 @@ class GaLore(AdamByHand):
             return
         state, is_tall = self.inner.state[weight], weight.shape[0] >= weight.shape[1]
         if state.get("step", 0) % self.settings.galore_interval == 0:
+            if "basis" not in state and not gradient.any():  # as in a new layer, until its output has moved
+                return
             left, _, right = torch.linalg.svd(gradient.cpu() if gradient.is_mps else gradient, full_matrices=False)
             basis = right[: self.settings.galore_rank] if is_tall else left[:, : self.settings.galore_rank]
             state["basis"] = basis.to(gradient.device, copy=True).contiguous()

@@ -33,6 +33,10 @@ class Optimizer(ABC):
     def gradient_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights.values())
 
+    def heaviest_step(self) -> int:
+        """After how many steps the one comes that needs the most memory."""
+        return 0
+
     def before_step(self, steps_done: int) -> None:
         return
 
