@@ -4,6 +4,7 @@ Each imports what it needs when it is called, since torch takes seconds.
 """
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +58,8 @@ def resume(run: Location, output: Location | None = None, **changes: Any) -> Run
 
     if fixed := sorted(changes.keys() - RESUME_MAY_CHANGE):
         raise UsageError("A run that has begun cannot change {flags}. Start a new one.", flags=list(map(named, fixed)))
+    if not isinstance(changes.get("steps", 0), int):
+        raise UsageError("--steps cannot be {value}. Give a whole number.", value=repr(changes["steps"]))
     if changes.get("push_to", "") in ("none", None):
         changes |= {"push_to": None, "backup_data": False}
     with as_guest():
@@ -77,10 +80,10 @@ def publish(
 def plan(config: Location | None = None, **settings: Any) -> dict[str, Any]:
     """What a run would cost, from a few real steps."""
     with as_guest():
-        chosen = settings_from(config, settings)
+        chosen, started = settings_from(config, settings), time.monotonic()
         from openllm.training.plan import plan
 
-        return plan(chosen)
+        return plan(chosen, started)
 
 
 def evaluate(
@@ -132,6 +135,8 @@ def compare(runs: Iterable[Location], **settings: Any) -> list[dict[str, Any]]:
     """Score the runs' models on the same text, which is the first one's held-out text unless `data` is given."""
     with as_guest():
         found, given = [Run.existing(os.fspath(run)) for run in runs], without_paths(settings)
+        if not found:
+            raise UsageError("There is nothing to compare. Name some run folders.")
         from openllm.training.comparison import compare_runs
 
         return compare_runs(found, given)

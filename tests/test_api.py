@@ -184,3 +184,34 @@ def test_the_notebook_runs_through_the_loss_of_its_machine(alice, example_inputs
         and "Completed /" in shown
     )
     assert "model.safetensors" in alice.files("alice/my-model")
+
+
+def test_a_signal_to_end_saves_the_run_and_then_reaches_the_caller(short, monkeypatch):
+    step, heard = Learner.step, []
+    monkeypatch.setattr(Learner, "step", lambda *arguments: signal.raise_signal(signal.SIGTERM) or step(*arguments))
+    earlier = signal.signal(signal.SIGTERM, lambda *_: heard.append(Path("run/model").exists()))
+    try:
+        assert openllm.train(**short | {"output": "run"}).status == "Stopped" and heard == [True]
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def test_bad_requests_get_an_answer_and_the_chat_goes_on(cli, base, monkeypatch):
+    requests = [
+        {"turns": ["hi"]},
+        {"prompt": 5},
+        {"prompt": "The", "temperature": "0.5"},
+        [],
+        {"prompt": "The", "max_new_tokens": 1},
+    ]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(map(json.dumps, requests))))
+    answers = list(map(json.loads, cli.text("chat", "--base", base, "--json-lines").splitlines()))
+    assert sum("error" in it for it in answers) == 4 and answers[-1] == {"end": True}
+
+
+def test_compare_applies_its_flags_and_refuses_changed_data(cli, job, notes_text):
+    data = fixtures.write_rows(Path("data.jsonl"), notes_text)
+    cli("train", *job, "--data", data, "--steps", 1, "--output", "run")
+    assert cli("compare", "run", "--eval-tokens", 50)[0]["loss"] != cli("compare", "run")[0]["loss"]
+    fixtures.write_rows(data, notes_text[1:])
+    assert "data has changed" in cli.fails("compare", "run")

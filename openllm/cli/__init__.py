@@ -8,11 +8,13 @@ from openllm.messages import explain
 from openllm.messages.terminal import on_terminal
 from openllm.runs import reply
 from openllm.system import machine
+from openllm.system.guest import OWNS_PROCESS
 
 
 def run(arguments: list[str] | None = None) -> int:
     """Returns the exit status."""
     options = vars(make_parser().parse_args(arguments))
+    as_before = OWNS_PROCESS.set(True)
     try:
         with on_terminal():
             options.pop("command")(options)
@@ -26,6 +28,8 @@ def run(arguments: list[str] | None = None) -> int:
         reply.write(error=message)
         print(f"Error: {message}", file=sys.stderr)
         return getattr(error, "exit_status", 1)
+    finally:
+        OWNS_PROCESS.reset(as_before)
     return 0
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from openllm.data.tokens import Turn
-from openllm.messages import Message, UserError, tell
+from openllm.messages import UserError, tell
 from openllm.models.generate import Sampling
 from openllm.models.interface import LanguageModel
 from openllm.settings import Settings
@@ -75,13 +75,8 @@ def answer_requests(model: LanguageModel, settings: Settings, sampling: Sampling
     send(is_chat_model=model.tokenizer.has_chat_template, takes_images=model.takes_images)
     for line in filter(str.strip, sys.stdin):
         try:
-            request = json.loads(line)
-            prompt = request.get("turns") or request["prompt"]
+            request, prompt = request_in(line)
             asked = replace(sampling, **{name: request[name] for name in SAMPLING_FIELDS if name in request})
-        except (ValueError, KeyError, AttributeError):
-            send(error=Message("A request is a JSON object with turns or a prompt.").stored())
-            continue
-        try:
             if isinstance(prompt, list):
                 make_room(model, prompt, int(prompt[0].get("role") == "system"), asked.max_new_tokens)
             for piece in filter(None, response(model, settings, prompt, asked, request.get("image"))):
@@ -89,3 +84,13 @@ def answer_requests(model: LanguageModel, settings: Settings, sampling: Sampling
             send(end=True)
         except UserError as error:
             send(error=error.message.stored())
+
+
+def request_in(line: str) -> tuple[dict[str, Any], str | list[Turn]]:
+    with suppress(ValueError, KeyError, AttributeError, TypeError):
+        request = json.loads(line)
+        prompt = request.get("turns") or request["prompt"]
+        texts = [turn[key] for turn in prompt for key in ("role", "content")] if isinstance(prompt, list) else [prompt]
+        if texts and all(isinstance(text, str) for text in (*texts, request.get("image") or "")):
+            return request, prompt
+    raise UserError("A request is a JSON object with turns or a prompt.")

@@ -10,6 +10,7 @@ from functools import partial
 import xxhash
 
 from openllm.data.passages import LEAD_IN_CHARACTERS, Passage
+from openllm.data.reading.dialogues import text_in
 from openllm.data.sources import Source
 from openllm.messages import UserError
 
@@ -29,6 +30,14 @@ def key_of(passage: Passage) -> int:
     elif prompt:
         texts = [prompt, passage.text]
     return xxhash.xxh3_64_intdigest(" ".join(" ".join(texts).split()).encode())
+
+
+def lot_of(passage: Passage) -> int:
+    """By which it falls on one side or the other. All the judged responses to a prompt fall together."""
+    if not (passage.prompt and (passage.details or {}).keys() & {"rejected", "label"}):
+        return key_of(passage)
+    prompt = passage.prompt if isinstance(passage.prompt, str) else text_in(passage.prompt)
+    return key_of(Passage(prompt))
 
 
 def units_of(passage: Passage) -> list[Passage]:
@@ -63,7 +72,7 @@ class HoldOut:
     keys: frozenset[int] = frozenset()  # the text of the evaluation sets, wherever else it turns up
 
     def holds(self, unit: Passage, by_share: bool) -> bool:
-        return can_hold_out(unit) and ((key := key_of(unit)) in self.keys or (by_share and key < self.share * KEYS))
+        return can_hold_out(unit) and (key_of(unit) in self.keys or (by_share and lot_of(unit) < self.share * KEYS))
 
     def trainable(self, passage: Passage) -> Iterator[Passage]:
         if passage.is_whole and self.holds(passage, by_share=True):
@@ -90,17 +99,18 @@ def scattered(source: Source) -> Iterator[Passage]:
 
 def held_out(source: Source, share: float) -> Iterator[Passage]:
     """The distinct held-out units, for as long as the caller wants more."""
-    found: set[tuple[int, str]] = set()
+    found: set[tuple[int, str, str]] = set()
     others: dict[int, Passage] = {}
     characters = 0
     for unit in filter(can_hold_out, (unit for passage in scattered(source) for unit in units_of(passage))):
         characters += len(unit.text)
         if characters > SEARCH_CHARACTERS and found:
             return
-        if (key := key_of(unit)) >= share * KEYS:
+        key, rejected = key_of(unit), str((unit.details or {}).get("rejected"))
+        if lot_of(unit) >= share * KEYS:
             if len(others) < 1000:
                 others[key] = unit
-        elif (identity := (key, " ".join(unit.text.split()))) not in found:
+        elif (identity := (key, " ".join(unit.text.split()), rejected)) not in found:
             found.add(identity)
             yield unit
     distinct = len(found) + len(others)

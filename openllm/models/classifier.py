@@ -12,7 +12,7 @@ import torch
 from openllm.data.conversations import is_conversation
 from openllm.data.encoder import Encoder
 from openllm.data.passages import Passage
-from openllm.data.reading.dialogues import text_in
+from openllm.data.reading.dialogues import as_conversation, text_in
 from openllm.data.responses import reward_ids
 from openllm.hub.model_files import SMALL_FILES, ModelFiles, locate, locate_base_of
 from openllm.messages import UserError
@@ -55,9 +55,16 @@ def turn_into_classifier(folder: Path, model: LanguageModel) -> None:
         for written in Path(draft).glob("model*"):
             written.rename(folder / written.name)
     # transformers reads the reward at the last token that is not padding, so the token that ends a text must not be.
+    markers = dict(zip(model.tokenizer.markers, model.tokenizer.encode(model.tokenizer.markers, True), strict=True))
+    unused = {
+        name: ids[0] for name, ids in markers.items() if ids[0] not in (*model.stop_tokens(), model.tokenizer.bos)
+    }
     pad = network.config.pad_token_id
+    if (pad is None or pad in model.stop_tokens()) and (pad := next(iter(unused.values()), None)) is not None:
+        for path in filter(Path.exists, (folder / "tokenizer_config.json", folder / "special_tokens_map.json")):
+            amend_json(path, {"pad_token": next(iter(unused))})
     labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}, "architectures": [type(network).__name__]}
-    amend_json(folder / "config.json", labels | {"pad_token_id": None if pad in model.stop_tokens() else pad})
+    amend_json(folder / "config.json", labels | {"pad_token_id": pad})
 
 
 def load_quietly(folder: Path, **options: Any) -> Any:
@@ -90,6 +97,7 @@ class Scorer:
         if self.network.config.num_labels > 2:
             raise UserError("{name} has more than two classes, so it gives no one reward. Choose another.", name=name)
         self.tokenizer, self.is_ours = AutoTokenizer(found, trust_remote_code=False), bool(found.lineage())
+        self.reads_conversations = (found.lineage().get("chain") or [{}])[-1].get("reads_conversations")
         limits = (getattr(self.network.config, "max_position_embeddings", 0), self.tokenizer.inner.model_max_length)
         self.context = min(filter(None, limits))
 
@@ -106,7 +114,12 @@ class Scorer:
         return peft.PeftModel.from_pretrained(base, str(folder)).merge_and_unload()
 
     def ids_of(self, passage: Passage) -> list[int]:
-        if is_conversation(passage) and not self.tokenizer.has_chat_template:
+        if self.reads_conversations and not is_conversation(passage):
+            reply = [{"role": "assistant", "content": passage.text}]
+            passage = as_conversation({}, [{"role": "user", "content": passage.prompt}], reply)
+        elif is_conversation(passage) and self.reads_conversations is False:
+            passage = Passage(passage.text, prompt=text_in(cast(list, passage.prompt)))
+        elif is_conversation(passage) and not self.tokenizer.has_chat_template:
             passage = Passage(passage.text, prompt=text_in(cast(list, passage.prompt)) + "\n")
         if self.is_ours or is_conversation(passage):
             ids = reward_ids(Encoder(self.tokenizer, self.context), passage)

@@ -1,19 +1,28 @@
 """Continuing prompts, side by side and a token at a time."""
 
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from openllm.messages import warn
+from openllm.messages import UsageError, warn
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.matmul import prepacked
 from openllm.system import cluster
 
 DROPPED_SHARE = 0.2  # rows that have ended are carried along until they are this many, since dropping copies the cache
+LIMITS: dict[str, tuple[Any, float, float]] = {
+    "max_new_tokens": (int, 0, sys.maxsize),
+    "temperature": (float, 0, 100),
+    "top_k": (int, 0, sys.maxsize),
+    "top_p": (float, 0.001, 1),
+    "seed": (int, 0, 2**64 - 1),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,17 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0
     vocabulary: int = 0  # draw only from this many first tokens; 0 is all
+
+    def __post_init__(self) -> None:
+        for name, (kind, lowest, highest) in LIMITS.items():
+            if not (isinstance(value := getattr(self, name), kind | int) and lowest <= value <= highest):
+                raise UsageError(
+                    "{name} cannot be {value}. Give a number from {lowest} to {highest:,}.",
+                    name=name,
+                    value=repr(value),
+                    lowest=lowest,
+                    highest=highest,
+                )
 
 
 def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:

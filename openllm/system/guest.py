@@ -6,19 +6,24 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+from huggingface_hub.utils import are_progress_bars_disabled
 
 from openllm.messages import UserError, explain
 from openllm.messages.terminal import on_terminal
 from openllm.system import machine
 
 READER_THREAD, THREAD_SECONDS = "openllm reader", 2
+ONE_AT_A_TIME = threading.RLock()  # threads share torch's random numbers, and the log
+OWNS_PROCESS = ContextVar("owns_process", default=False)  # as the command line does
 
 
 @contextmanager
 def as_guest() -> Iterator[None]:
-    threads, loggers = set(threading.enumerate()), logging.root.manager.loggerDict.values()
-    levels = {logger: logger.level for logger in loggers if isinstance(logger, logging.Logger)}
-    with on_terminal(), keeping_torch_settings():
+    with ONE_AT_A_TIME, on_terminal(), keeping_torch_settings(), keeping_progress_bars():
+        threads, loggers = set(threading.enumerate()), logging.root.manager.loggerDict.values()
+        levels = {logger: logger.level for logger in loggers if isinstance(logger, logging.Logger)}
         try:
             yield
         except Exception as error:
@@ -52,3 +57,14 @@ def keeping_torch_settings() -> Iterator[None]:
         torch.set_float32_matmul_precision(precision)
         torch.set_rng_state(random_state)
         torch.set_flush_denormal(False)
+
+
+@contextmanager
+def keeping_progress_bars() -> Iterator[None]:
+    """transformers' switch sets the Hub's too."""
+    were_off = are_progress_bars_disabled()
+    try:
+        yield
+    finally:
+        if not were_off and (transformers := sys.modules.get("transformers")):
+            transformers.logging.enable_progress_bar()

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from openllm.data.conversations import is_conversation
 from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.models.methods.choice import trained_weights
@@ -52,6 +53,8 @@ def export_best(
     )
     probed, samples = ask_again(baseline, model)
     link = link_of(settings, scorecard.best.step)
+    if settings.stage == "reward":
+        link["reads_conversations"] = is_conversation(prepared.evaluator.held_out.passages[0])
     if "recited" in probed and probed["recited"].after > 0:
         link["recites"] = True
     model.origin.chain = [*model.origin.chain, link]

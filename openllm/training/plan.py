@@ -3,8 +3,6 @@
 import time
 from typing import Any
 
-import psutil
-
 from openllm.messages.notices import heard_by
 from openllm.runs import destination
 from openllm.runs.folder import Record
@@ -21,7 +19,8 @@ DISK_BYTES_PER_SECOND = 4e8  # assumed, since nothing may be written; saving is 
 EXPORT_SECONDS = 2
 
 
-def plan(settings: Settings) -> dict[str, Any]:
+def plan(settings: Settings, started: float) -> dict[str, Any]:
+    """`started` is from before torch was imported, which a run pays for too."""
     progress = Progress(None)
     with cluster.joined(), heard_by(progress):
         demo.make_base_if_named(settings)
@@ -31,7 +30,7 @@ def plan(settings: Settings) -> dict[str, Any]:
         repo_id = None
         if settings.push_to:
             repo_id = destination.choose(settings.push_to, name, prepared.record.run_id, settings.overwrite)
-        preparing = time.time() - psutil.Process().create_time()
+        preparing = time.monotonic() - started
         estimate = Estimate(
             settings, learner, prepared.batches, prepared.evaluator, prepared.corpus.batching, prepared.writer
         )

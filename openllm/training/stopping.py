@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from openllm.runs.folder import Run
+from openllm.system.guest import OWNS_PROCESS
 
 POLL_SECONDS = 0.1
 
@@ -60,6 +61,8 @@ class Stop:
                 run.stop_path.unlink(missing_ok=True)
             for number, handler in earlier.items():
                 signal.signal(number, handler)
+            if self.requested and not self.on_purpose and not OWNS_PROCESS.get():  # the caller was told to end too
+                signal.raise_signal(signal.SIGTERM)
 
     @contextmanager
     def at_once(self, allowed: bool) -> Iterator[None]:

@@ -20,10 +20,10 @@ from openllm.training.start import start
 MOST_COMBINATIONS = 1000
 
 
-def combinations(file: Path, folder: Path) -> dict[Path, Settings]:
+def combinations(file: Path, folder: Path | None) -> dict[Path, Settings]:
     """All are checked before the first runs."""
     stored = read_settings_file(file)
-    grid = stored.pop("grid", None)
+    grid, folder = stored.pop("grid", None), folder or Path(stored.get("output") or runs_folder() / file.stem)
     if not isinstance(grid, dict) or not grid or not all(isinstance(it, list) and it for it in grid.values()):
         raise UsageError(
             "{file} needs a grid that gives a list for each setting, as `grid: {{seed: [0, 1]}}`.", file=file
@@ -50,7 +50,7 @@ def combinations(file: Path, folder: Path) -> dict[Path, Settings]:
 
 def sweep(file: Path, folder: Path | None) -> list[dict[str, Any]]:
     """Returns the comparison. A run that fails does not end the sweep; one that is stopped does."""
-    planned, failures = combinations(file, folder or runs_folder() / file.stem), []
+    planned, failures = combinations(file, folder), []
     for number, (path, settings) in enumerate(planned.items(), 1):
         run = Run(path)
         if run.exists() and lifecycle.status(run)["status"] == "Completed":

@@ -330,3 +330,84 @@ def test_a_gain_from_length_and_a_fall_of_the_preferred_responses_are_named(cli,
     fixtures.write_rows(Path("a.jsonl"), rows)
     cli("train", *flags, "--data", "a.jsonl", "--steps", 20, "--learning-rate", 1e-3)
     assert "Length alone explains" in cli.err and "became less likely" in cli.err
+
+
+def test_all_the_responses_to_a_prompt_are_held_out_together(families):
+    rows = [pair(at) | {"prompt": f"Number {at // 4}:", "rejected": f" no {at}"} for at in range(200)]
+    settings = {"base": str(families("llama")), "data": str(fixtures.write_rows(Path("ranked.jsonl"), rows))}
+    prepared = prepare(make_settings(settings | {"eval_fraction": 0.2, "batch_size": 50}), Record())
+    held = [passage.prompt for passage in prepared.evaluator.held_out.passages]
+    decode = prepared.learner.model.tokenizer.decode
+    trained = {
+        decode(it.windows[0].inputs.tolist()).partition(":")[0] + ":" for [it] in prepared.batches.next_step().packs
+    }
+    assert len(held) == 4 * len(set(held)) > 0 and len(trained) + len(set(held)) == 50 and not trained & set(held)
+
+
+@pytest.mark.parametrize("stage", ["dpo", "reward"])
+def test_runs_of_a_stage_are_compared_by_their_accuracy(cli, flags, stage):
+    for name, rate in (("idle", 1e-12), ("trained", 1e-3)):
+        cli(
+            "train",
+            *flags,
+            "--data",
+            "pairs.jsonl",
+            "--stage",
+            stage,
+            "--steps",
+            10,
+            "--learning-rate",
+            rate,
+            "--output",
+            name,
+        )
+    idle, trained = cli("compare", "idle", "trained")
+    assert idle["is_really_worse"] and trained["above_best"] == 0 and trained["accuracy"] > 0.9
+
+
+def test_a_reward_model_reads_plain_text_in_the_format_that_it_learned(cli, flags):
+    cli(
+        "train",
+        *flags,
+        "--data",
+        "pairs.jsonl",
+        "--stage",
+        "reward",
+        "--chat-template",
+        "--steps",
+        1,
+        "--output",
+        "run",
+    )
+    ids = Scorer("run", torch.device("cpu")).ids_of(Passage("Yes", prompt="Is it?"))
+    assert (
+        transformers.AutoTokenizer.from_pretrained("run/model").decode(ids)
+        == "<|user|>Is it?</s>\n<|assistant|>Yes</s>\n"
+    )
+
+
+CALL = {"role": "assistant", "content": "Let me look."}
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "prompt"),
+    [
+        ({"input": "Is it?", "chosen": 0, "rejected": 1}, {}, "Is it?"),
+        (
+            {"q": "Is it?", "chosen": "a", "rejected": "b"},
+            {"prompt_column": "q", "response_column": "chosen"},
+            "Is it?",
+        ),
+        ({"chosen": "Is it? Yes", "rejected": "Is it? No"}, {"chat_template": True}, ["Is it?"]),
+        (
+            {"prompt": "Is it?", "chosen": [CALL, CALL], "rejected": [CALL, CALL | {"content": "No"}]},
+            {},
+            ["Is it?", "Let me look."],
+        ),
+        ({"prompt": str([{"role": "user", "content": "Is it?"}]), "chosen": "a", "rejected": "b"}, {}, ["Is it?"]),
+    ],
+)
+def test_no_prompt_is_lost(row, options, prompt):
+    data = fixtures.write_rows(Path("row.jsonl"), [row])
+    [found] = (it.prompt for it in open_source([str(data)], Reading(Settings(stage="dpo", **options))).in_order())
+    assert (found if isinstance(found, str) else [turn["content"] for turn in found]) == prompt

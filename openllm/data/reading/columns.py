@@ -137,6 +137,11 @@ class Table:
 def choose_renderer(table: Table, reading: Reading) -> Renderer:
     settings = reading.settings
     if reading.stage in STAGE_COLUMNS:
+        column = settings.prompt_column
+        if column and table.has(column):
+            renamed = Table(table.name, [(at, with_prompt(column, row)) for at, row in table.sample])
+            if named := for_stage(renamed, reading.stage, settings.chat_template):
+                return lambda row: named(with_prompt(column, row))
         if render := for_stage(table, reading.stage, settings.chat_template):
             return render
         raise UserError(
@@ -163,6 +168,10 @@ def choose_renderer(table: Table, reading: Reading) -> Renderer:
         problem = Message("has no column {column!r}", column=settings.text_column)
         raise UserError(table.refusal(problem, "--text-column"))
     return as_text(table, settings.text_column)
+
+
+def with_prompt(column: str, row: dict[str, Any]) -> dict[str, Any]:
+    return row | {"prompt": value_of(row, column)}
 
 
 def as_asked(table: Table, settings: DataSettings) -> Renderer | None:

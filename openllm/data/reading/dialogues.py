@@ -1,5 +1,6 @@
 """Rows that hold a conversation or a preference, in the shapes of OpenAI, ShareGPT, Alpaca and TRL."""
 
+import ast
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -14,7 +15,7 @@ Turn = dict[str, Any]
 Cells = dict[str, Any]
 ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
-PROMPT_COLUMNS = ("prompt", "instruction", "question", *CONVERSATION_COLUMNS)
+PROMPT_COLUMNS = ("prompt", "instruction", "question", *CONVERSATION_COLUMNS, "input")
 RESPONSE_COLUMNS = ("completion", "response", "output")
 LABEL_COLUMNS = ("label", "kto_tag")
 LABELS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "good", "desirable"), True)
@@ -26,7 +27,10 @@ class UselessRowError(Exception):
 
 
 def structured(value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON."""
+    """A CSV cell holds a list or an object as JSON, or as pandas writes it."""
+    if isinstance(value, str) and value.startswith("[{'"):
+        with suppress(ValueError, SyntaxError, RecursionError):
+            return ast.literal_eval(value.replace("}\n {'", "}, {'"))  # NumPy leaves the commas out
     if isinstance(value, str) and value.lstrip().startswith(("[{", "[\n", "[ ", "{")):
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(value)
@@ -145,19 +149,26 @@ def conversation(row: Cells, turns: Any) -> list[Passage]:
 
 def preference(row: Cells, as_chat: bool) -> list[Passage]:
     prompt, chosen, rejected = prompt_of(row), value_of(row, "chosen"), value_of(row, "rejected")
-    if not chosen and not rejected:
+    missing = [it in (None, "", []) for it in (chosen, rejected)]
+    if all(missing):
         return []
-    if not chosen or not rejected:
+    if any(missing):
         raise BrokenRowError("it lacks the chosen or the rejected response. Add that, or remove the row")
-    if as_chat or any(map(is_turns, (prompt, chosen, rejected))):
-        chosen, rejected = turns_of(chosen, "assistant"), turns_of(rejected, "assistant")
-        shared = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-        if shared:  # the responses repeat the prompt
-            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    elif prompt is None:
+    has_turns = any(map(is_turns, (prompt, chosen, rejected)))
+    if prompt is None and not has_turns:
         chosen, rejected = str(chosen), str(rejected)
         shared = max(0, *(chosen.rfind(space, 0, shared_start(chosen, rejected)) for space in " \n"))
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    if as_chat or has_turns:
+        chosen, rejected = (
+            turns_of(it if isinstance(it, list | dict) else str(it), "assistant") for it in (chosen, rejected)
+        )
+        shared = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
+        repeats_prompt = any(turn["role"] == "user" for turn in chosen[:shared])
+        prompt = ([] if repeats_prompt else turns_of(prompt, "user")) + chosen[:shared]
+        chosen, rejected = chosen[shared:], rejected[shared:]
+        if not prompt:
+            raise BrokenRowError("it has no prompt, which a conversation needs. Add a column named prompt")
     if chosen == rejected:
         raise UselessRowError("pairs whose responses are identical")
     return [exchange(row, prompt, chosen, as_chat, rejected=rejected if isinstance(rejected, list) else str(rejected))]
