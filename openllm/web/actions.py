@@ -3,11 +3,14 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from openllm.hub import repos
 from openllm.hub.client import HubError
-from openllm.messages import Message, UserError
+from openllm.messages import Message, UserError, explain, first_line
+from openllm.results.result import Result
 from openllm.runs import branch, destination, hosting, lifecycle, search
 from openllm.runs.folder import ACTIVE, READY, Record, Run
 from openllm.runs.launcher import Launcher
@@ -33,6 +36,34 @@ def has_written_model(run: Run, status: dict[str, Any]) -> bool:
     return run.has_model() and (status["status"] not in ACTIVE or "model_step" in status)
 
 
+def stage_of(run: Run) -> str:
+    """Every view asks about every run, so its files are read only when they have changed."""
+    files = run.config_path, run.record_path, run.result_path
+    return read_stage(run.path, tuple(path.stat().st_mtime_ns for path in files if path.exists()))
+
+
+@lru_cache(maxsize=10_000)
+def read_stage(folder: Path, _changed_at: tuple[int, ...]) -> str:
+    """It raises unless all that a view needs of the run can be read."""
+    run = Run(folder)
+    run.record()
+    Result.of(run)
+    return run.settings().stage
+
+
+def flaw_of(run: Run) -> Message | None:
+    """A run that is damaged, or comes from a later release, must not take the page down."""
+    try:
+        stage_of(run)
+    except Exception as error:
+        return explain(error) or Message("{path} is damaged ({reason}).", path=run.path, reason=first_line(error))
+    return None
+
+
+def readable_runs() -> list[Run]:
+    return [run for run in Run.all() if not flaw_of(run)]
+
+
 class Actions:
     def __init__(self, hosted: bool) -> None:
         self.hosted = hosted
@@ -45,7 +76,11 @@ class Actions:
         caretaker.pause_if_done(run, token)
 
     def runs(self, caller: Caller) -> list[Run]:
-        return [run for run in Run.all() if caller.may_see(run)]
+        return [run for run in readable_runs() if caller.may_see(run)]
+
+    def flaws(self, caller: Caller) -> list[Message]:
+        """Of the runs that cannot be read. Who started them is not known, so only the owner is told."""
+        return list(filter(None, map(flaw_of, Run.all()))) if caller.is_owner else []
 
     def find(self, caller: Caller, name: str | None) -> Run:
         """A run by its key, which is looked up and never used as a path."""
@@ -57,7 +92,7 @@ class Actions:
 
     def progress(self, caller: Caller) -> tuple[Run | None, dict[str, Any]]:
         """The status, and the run too if the caller may see more than its figures."""
-        if (run := self.launcher.current()) is None:
+        if (run := self.launcher.current()) is None or flaw_of(run):
             return None, dict(READY)
         status = self.launcher.status(run)
         return (
@@ -120,7 +155,7 @@ class Actions:
     def not_here(self, markers: dict[str, Record]) -> list[str]:
         if not markers:
             return []
-        known = {run.record().run_id for run in Run.all()} | self.deleted
+        known = {run.record().run_id for run in readable_runs()} | self.deleted
         return [repo_id for repo_id, marker in markers.items() if marker.run_id not in known]
 
     def resume_from_hub(self, caller: Caller, repo_id: str) -> None:

@@ -1,7 +1,7 @@
 """What each button does. A click carries its run with it, and answers with changes to the page's state."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,11 +10,12 @@ from openllm.hub.download import DATASET_NAME
 from openllm.messages import Message, UserError, explain, sentences
 from openllm.runs import hosting
 from openllm.settings import Settings, make_settings
+from openllm.settings.asked import named
 from openllm.settings.files import settings_from
 from openllm.settings.stored import as_stored
 from openllm.system import machine
 from openllm.web import names
-from openllm.web.form import base_fields, form_of
+from openllm.web.form import base_fields, form_of, is_touched
 from openllm.web.state import Changes, Dialog, Notice
 from openllm.web.views.history import History
 from openllm.web.views.run import NEXT_STAGES, RunView
@@ -25,9 +26,12 @@ from openllm.web.visit import Visit
 START = "start"  # the place of notices beside that button
 SETTINGS_BYTES = 2**20
 # Left in the form, these would be applied to a run's model a second time.
-ALREADY_IN_A_MODEL = [
-    f"form/values/{name}" for name in ("adapter", "new_adapter", "add_layers", "add_tokens", "tokenizer")
-]
+ALREADY_IN_A_MODEL = ("adapter", "new_adapter", "add_layers", "add_tokens", "tokenizer", "rope_scaling", "rope_factor")
+# The next stage has other text, of another shape.
+OF_THE_EARLIER_STAGE = (
+    *("steps", "learning_rate", "data_weights", "include", "exclude", "eval_data", "row_formats"),
+    *("text_column", "prompt_column", "response_column", "image_column", "train_vision"),
+)
 
 
 class Click(BaseModel):
@@ -163,10 +167,18 @@ def with_base(visit: Visit, base: str) -> Changes:
     return {f"form/{field}": value for field, value in base_fields(base, visit.models).items()}
 
 
+def resetting(visit: Visit, settings: Iterable[str]) -> tuple[Changes, Message | None]:
+    """With a sentence that names each of them that the user had set."""
+    touched = [name for name in settings if is_touched(visit.state.form, name)]
+    said = Message("Reset: {settings}.", settings=list(map(named, touched))) if touched else None
+    return {f"form/values/{name}": None for name in touched}, said
+
+
 def go_on(visit: Visit, click: Click) -> Answer:
     view = chosen_run(visit, click)
     message = Message("The model of “{title}” is now the base. Choose the text, and click Start.", title=view.title)
-    return prepared(visit, with_base(visit, model_of(view)) | dict.fromkeys(ALREADY_IN_A_MODEL), message)
+    resets, said = resetting(visit, ALREADY_IN_A_MODEL)
+    return prepared(visit, with_base(visit, model_of(view)) | resets, sentences(message, said))
 
 
 def go_to_next_stage(visit: Visit, click: Click) -> Answer:
@@ -176,7 +188,7 @@ def go_to_next_stage(visit: Visit, click: Click) -> Answer:
     stage, _ = NEXT_STAGES[view.settings.stage]
     changes = with_base(visit, view.settings.base if stage == "ppo" else model_of(view))
     changes |= {"form/source": "upload", "form/uploads": [], "form/values/stage": stage}
-    changes |= dict.fromkeys(["form/values/steps", "form/values/learning_rate", *ALREADY_IN_A_MODEL])
+    resets, said = resetting(visit, (*OF_THE_EARLIER_STAGE, *ALREADY_IN_A_MODEL))
     if stage == "ppo":
         changes["form/values/reward_model"] = model_of(view)
     wanted = {
@@ -184,7 +196,7 @@ def go_to_next_stage(visit: Visit, click: Click) -> Answer:
         "dpo": Message("Now give it a table with the columns prompt, chosen and rejected."),
         "ppo": Message("Now give it a table with the column prompt."),
     }
-    return prepared(visit, changes, sentences(wanted[stage], Message("Its length and rate are suggested anew.")))
+    return prepared(visit, changes | resets, sentences(wanted[stage], said))
 
 
 def load_settings(visit: Visit, click: Click) -> Answer:
@@ -256,4 +268,5 @@ def answer(visit: Visit, click: Click) -> dict[str, Any]:
         if (message := explain(error)) is None:
             raise
         is_gone = click.run is not None and click.run not in map(names.key_of, visit.runs)
-        return Answer(changes=notice(visit, "top" if is_gone else click.place, message, is_error=True)).model_dump()
+        place = "top" if is_gone else click.place
+        return Answer(changes=notice(visit, place, visit.with_titles(message), is_error=True)).model_dump()

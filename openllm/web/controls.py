@@ -60,6 +60,7 @@ class Control(NamedTuple):
     differs: bool = False  # from the default
     is_touched: bool = False
     problem: Message | None = None
+    offers: tuple[tuple[str, str], ...] = ()  # values that a click fills in, with their labels
 
 
 def label_of(name: str) -> Message:

@@ -82,8 +82,6 @@ def suggestions(form: Form, report: Mapping[str, Any], reading: Settings | None,
     if reading and "suggested" in report and fits_itself_to_data(form):
         tokens = report.get("total_characters", report["characters"]) / CHARACTERS_PER_TOKEN
         values |= suggest(tokens, reading.but(preset=preset) if preset in PRESETS else reading)
-    if report.get("stage") == "ppo":  # its settings need it named, while the other stages follow from the data
-        values["stage"] = "ppo"
     return values | {"backup_data": is_hosted and form.source in ("upload", "earlier")}
 
 

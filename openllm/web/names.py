@@ -38,11 +38,15 @@ def title_of(run: Run) -> str:
 
 
 def new_title(settings: Settings, others: Iterable[Run]) -> str:
-    """Such as "notes · SmolLM2-135M", in no language, and numbered if another run has it."""
+    """Such as "notes · small" or "pairs · small · dpo", in no language, and numbered if another run has it."""
     text = "Wikipedia" if short(settings.data[0]) == short(DEFAULT_DATA) else short(settings.data[0])
-    parent = run_of_model(settings.base)
-    base = title_of(parent).partition(" · ")[0] if parent else short(settings.base)
-    wanted, taken = tidy(f"{text[:35]} · {base[:35]}"), set(map(title_of, others))
+    base = short(settings.base)
+    if parent := run_of_model(settings.base):  # the base that its title names, or the name that its user gave it
+        base = re.sub(r" \(\d+\)$", "", title_of(parent).split(" · ")[:2][-1])
+    parts = [text[:30], base[:30]]
+    if settings.stage not in ("auto", "pretrain"):
+        parts.append(settings.stage)
+    wanted, taken = tidy(" · ".join(parts)), set(map(title_of, others))
     numbered = (f"{wanted} ({number})" for number in itertools.count(2))
     return next(title for title in itertools.chain([wanted], numbered) if title not in taken)
 

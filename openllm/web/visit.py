@@ -1,7 +1,7 @@
 """One request from an open page: who asks, with what state, and what is true of the runs just now."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,10 +10,10 @@ from openllm.messages import Message
 from openllm.runs.folder import ACTIVE, Run
 from openllm.web import names
 from openllm.web.access import Caller
-from openllm.web.actions import Actions
+from openllm.web.actions import Actions, stage_of
 from openllm.web.background import Background, Job, Jobs, Work
 from openllm.web.form import BASES
-from openllm.web.language import Words, words_in
+from openllm.web.language import QUOTED, Words, words_in
 from openllm.web.state import Changes, Form, Moment, State
 
 USUAL_PAUSE_SECONDS, EAGER_PAUSE_SECONDS, PATIENT_PAUSE_SECONDS = 2, 0.3, 1
@@ -25,6 +25,10 @@ BASE_LABELS = {
     "demo": Message("Tiny demo base"),
     "scratch": Message("New model, from random weights"),
 }
+
+
+def labelled(runs: Iterable[Run]) -> dict[str, str]:
+    return {str(run.model): Message("Run “{title}”", title=names.title_of(run)) for run in runs}
 
 
 @dataclass
@@ -60,14 +64,36 @@ class Visit:
         return self.progress[1]["status"] in ACTIVE
 
     @cached_property
+    def saved(self) -> list[Run]:
+        """The runs that have a model."""
+        return [run for run in self.runs if run.result_path.exists() and run.model.is_dir()]
+
+    @cached_property
     def models(self) -> dict[str, str]:
-        """What a list of models offers, with the labels."""
-        own = {
-            str(run.model): Message("Run “{title}”", title=names.title_of(run))
-            for run in self.runs
-            if run.result_path.exists() and run.model.is_dir()
-        }
-        return {base: BASE_LABELS.get(base, base) for base in BASES} | own
+        """What a list of models offers, with the labels. A reward model writes no text, and is no base."""
+        writers = labelled(run for run in self.saved if stage_of(run) != "reward")
+        return {base: BASE_LABELS.get(base, base) for base in BASES} | writers
+
+    @property
+    def reward_runs(self) -> list[Run]:
+        return [run for run in self.saved if stage_of(run) == "reward"]
+
+    @property
+    def adapter_runs(self) -> list[Run]:
+        return [run for run in self.saved if (run.model / "adapter_config.json").exists()]
+
+    def with_titles(self, message: Any) -> Any:
+        """The commands speak of a run by its folder, which the page never shows. Only the caller's runs are named."""
+        if isinstance(message, Message):
+            values = {name: self.with_titles(value) for name, value in message.values.items()}
+            return Message(message.template, **values)
+        if isinstance(message, list):
+            return list(map(self.with_titles, message))
+        for run in self.runs:
+            is_made_up = names.AUTOMATIC_FOLDER.fullmatch(run.name)  # a name that a user gave may be any word
+            if message in (str(run.path), str(run.model)) or (is_made_up and message == run.name):
+                return Message(QUOTED.template, label=names.title_of(run))
+        return message
 
     def uploads_of(self, form: Form) -> list[str]:
         uploads = form.uploads if form.source == "upload" else []

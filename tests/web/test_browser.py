@@ -10,8 +10,10 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import expect
 
+from openllm.messages import Message
 from openllm.results.result import Result
-from openllm.runs.folder import Run
+from openllm.runs.folder import Record, Run
+from openllm.settings import Settings
 from tests.support import fixtures
 from tests.support.browsing import (
     button,
@@ -215,6 +217,17 @@ def test_settings_load_and_save_and_the_expert_fold_shows_what_applies(serve, op
     expect(control(page, "LoRA rank")).to_have_count(0)
     click(page, "Reset")
     expect(control(page, "LoRA targets")).to_have_value("")
+    click(page, "Reset all")
+    expect(page.locator("#command")).to_have_text(re.compile(r"jsonl' --steps 20 --learning-rate auto"))
+
+    held = []
+    page.route("**/page/upload?*", lambda route: held.append(route), times=1)
+    for name in ("slow.txt", "next.txt"):  # the second is chosen while the first is on its way
+        Path(name).write_text("Some words.")
+        choose_files(page, "Choose files", name)
+        expect(page.get_by_text("Uploading: 0 of 1 file")).to_be_visible()
+    held[0].continue_()
+    expect(page.locator(".chips li")).to_contain_text(["here.jsonl", "slow.txt", "next.txt"])
 
     Path("bad.yaml").write_text("steps: 5\nbatch_size: many\n")
     choose_files(page, "Load settings", "bad.yaml")
@@ -227,6 +240,8 @@ def test_history_compares_renames_publishes_and_deletes_the_run_that_it_names(se
     result = Result.of(Run("runs/good"))
     result.model_copy(update={"recites": True}).save(Run("runs/good"))
     page = open_page(serve()[0])
+    unfold(page, "Expert settings")
+    control(page, "RoPE scaling").select_option("linear")
     go_to(page, "Playground")
     control(page, "Run").select_option(label="good")
     go_to(page, "History")
@@ -271,7 +286,26 @@ def test_history_compares_renames_publishes_and_deletes_the_run_that_it_names(se
     go_to(page, "History")
     click(entry(page, "<i>Mine</i>"), "Continue from this model")
     expect(page.locator("#sentence")).to_contain_text("Trains the model of “<i>Mine</i>” on")
-    assert shown_command(page)[2:4] == ["--base", str(Path("runs/good/model").resolve())]
+    expect(page.get_by_text("Reset: “RoPE scaling”.")).to_be_visible()
+    command = shown_command(page)
+    assert command[2:4] == ["--base", str(Run("runs/good").model)] and "--rope-scaling" not in command
+
+    child, title = Run.new(), "The <b>child</b>"
+    child.save(Settings(base=command[3]), Record())
+    child.title_path.write_text(title)
+    child.update_status(status="Failed", message=Message("{name} is no good.", name=command[3]))
+    go_to(page, "History")
+    expect(entry(page, title)).to_contain_text("“<i>Mine</i>” is no good.")
+    click(entry(page, "<i>Mine</i>"), "Delete…")
+    click(page, "Delete “<i>Mine</i>”")
+    expect(page.get_by_role("alert")).to_contain_text(f"“{title}” began from this run")
+
+    child.record_path.write_text("")
+    Run("runs/newest").result_path.write_text('{"format_version": 99}')
+    page.reload()
+    expect(page.get_by_text("A run is not listed")).to_contain_text(["run.json is not valid", "format version 99"])
+    for tab in ("Playground", "Evaluate", "Train"):
+        go_to(page, tab)
 
 
 def test_preferences_are_offered_their_stage_and_a_chat_model_talks_during_the_run(
@@ -280,14 +314,26 @@ def test_preferences_are_offered_their_stage_and_a_chat_model_talks_during_the_r
     rows = [{"prompt": f"Number {at}:", "chosen": " the value", "rejected": f" not {at}"} for at in range(200)]
     pairs, llama = fixtures.write_rows(Path("pairs.jsonl"), rows), families("llama")
     short = ["--base", llama, "--data", pairs, "--steps", 2, "--accumulation", 1]
+    cli("train", *short, "--method", "lora", "--anchor", 0, "--output", "runs/adapted")
     cli("train", *short, "--stage", "reward", "--output", "runs/judge")
     url, server = serve(LESS_PATIENT)
     page = open_page(url)
     expect(page.locator(".verdict")).to_contain_text("Preferences")
     expect(button(page, "Try it")).to_have_count(0)
+    expect(control(page, "Base model")).not_to_contain_text("judge")
+    unfold(page, "Expert settings")
+    control(page, "Image column").fill("image")
+    control(page, "Method").select_option("lora")
+    click(page, "Use “adapted”")
+    expect(control(page, "Adapter")).to_have_value(str(Run("runs/adapted").model))
+    control(page, "Method").select_option("full")
     click(page, "Next: train its base against it")
+    expect(page.get_by_text("Reset: “Image column”, “Adapter”.")).to_be_visible()
     expect(control(page, "Reward model").locator(":checked")).to_have_text("Run “judge”")
-    upload(page, fixtures.write_rows(Path("prompts.jsonl"), [{"prompt": row["prompt"]} for row in rows]))
+    control(page, "Reward model").select_option(label="Another model…")
+    click(page, "Use “judge”")
+    prompts = [{"prompt": row["prompt"], "source": "a list of numbers"} for row in rows]
+    upload(page, fixtures.write_rows(Path("prompts.jsonl"), prompts))
     assert {str(llama), "ppo", str(Path("runs/judge/model").resolve())} <= set(shown_command(page))
 
     click(page, "Remove prompts.jsonl")
@@ -295,13 +341,13 @@ def test_preferences_are_offered_their_stage_and_a_chat_model_talks_during_the_r
     upload(page, pairs)
     expect(control(page, "Stage").locator(":checked")).to_have_text("As the data implies: Preferred answers (DPO)")
     expect(page.locator("#preview .example").first).to_contain_text("Number 0:")
-    unfold(page, "Expert settings")
     expect(control(page, "Preference beta")).to_be_visible()
     for label, value in {"Steps": "3000", "Save every": "20", "Evaluate every": "20"}.items():
         control(page, label).fill(value)
     click(page, "Start")
     expect(page.locator("#run .title")).to_have_text("pairs.jsonl · llama")
     expect(page.get_by_role("img", name="Share judged rightly")).to_be_visible()
+    expect(page.locator(".chart", has_text="training").locator(".key")).to_have_count(1)  # no other is on its scale
 
     click(page, "Try it")
     [worker] = psutil.Process(server.pid).children()

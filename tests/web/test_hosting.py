@@ -1,7 +1,7 @@
 import json
-import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -30,7 +30,12 @@ def progress(client):
 
 
 def reaches(client, state, step=0):
-    return wait_for(lambda: (now := progress(client))["status"] == state and now["current_step"] >= step and now)
+    def reached():
+        time.sleep(0.3)  # asking without a pause takes a core from the worker
+        now = progress(client)
+        return now["status"] == state and now["current_step"] >= step and now
+
+    return wait_for(reached)
 
 
 def test_the_routes_locally_and_a_dead_worker(serve, alice):
@@ -179,11 +184,3 @@ def test_one_user_cannot_reach_anothers_run(hub, monkeypatch):
         actions.inspect(carol, Settings(data=[str(run.uploads)]))
     with pytest.raises(UserError, match="only bob"):
         actions.resume(identify("write-alice"), run.name)
-
-
-def test_beyond_loopback_the_page_takes_a_password(serve, hub):
-    url, server = serve(GRADIO_SERVER_NAME="0.0.0.0")
-    with pytest.raises(ValueError, match=r"(?i)credentials|login"):
-        connect(url)
-    client = connect(url, auth=("openllm", re.search(r"password (\S+)", server.log.read_text())[1]))
-    assert progress(client) == READY

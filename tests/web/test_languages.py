@@ -57,10 +57,12 @@ def test_the_browsers_language(header, language):
     assert preferred_language(header) == language
 
 
-def test_the_browser_and_the_switch_choose_the_language_and_it_fits_a_phone(serve, open_page, hub, cli, job):
-    cli("train", *job, "--output", "runs/1")
+def test_the_browser_and_the_switch_choose_the_language_and_it_fits_a_phone(serve, open_page, hub, cli, job, families):
+    cli("train", *job, "--base", families("llama"), "--rope-scaling", "linear", "--output", "runs/1")
     page = open_page(serve()[0], width=360, locale="ru-RU", color_scheme="dark")
     expect(page.locator(".verdict")).to_contain_text("Модель стала лучше")
+    for part in (".verdict", ".chart"):
+        expect(page.locator(part)).to_contain_text("за пределами прежнего контекста", ignore_case=True)
     control(page, "Шаги").fill("0")
     expect(page.locator("#sentence")).to_contain_text("не меньше 1")
     unfold(page, "Расширенные настройки")

@@ -8,9 +8,12 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from openllm.runs.folder import READY
 from openllm.web import access
+from openllm.web.server import credentials
 from tests.support.browsing import button, click, control, entry, go_to, reaches, runs, unfold, upload
 from tests.support.commands import wait_for
+from tests.web.test_hosting import connect, progress
 
 # The server, with the Hub asked who a caller is every second in place of every ten minutes.
 FORGETFUL = (
@@ -106,16 +109,29 @@ def test_an_outage_lets_no_new_token_in_and_a_revoked_one_is_out_after_it(hub, m
     wait_for(lambda: access.identify("write-dora").name is None, 10)
 
 
-def test_the_password_page_names_the_product_and_the_user_and_guards_the_page(serve, open_page, hub):
-    url, _ = serve(OPENLLM_PASSWORD="open sesame")
+def test_a_password_that_is_set_holds_on_loopback_too(monkeypatch):
+    assert credentials("127.0.0.1") is None
+    monkeypatch.setenv("OPENLLM_PASSWORD", "open sesame")
+    assert credentials("127.0.0.1") == credentials("0.0.0.0") == ("openllm", "open sesame")
+
+
+def test_beyond_loopback_a_password_guards_the_page_and_the_form_takes_no_path(serve, open_page, hub, notes):
+    url, server = serve(GRADIO_SERVER_NAME="0.0.0.0")
+    password = re.search(r"password (\S+)", server.log.read_text())[1]
+    with pytest.raises(ValueError, match=r"(?i)credentials|login"):
+        connect(url)
+    assert progress(connect(url, auth=("openllm", password))) == READY
     question = {"state": {}, "moment": {"page": "a"}}
     assert httpx2.post(f"{url}/page/view", json=question).status_code == 401
     page = open_page(url)
     expect(page.get_by_text(re.compile("OpenLLM Space.*The user is openllm", re.DOTALL))).to_be_visible()
     page.get_by_label("username").fill("openllm")
-    page.get_by_label("password").fill("open sesame")
+    page.get_by_label("password").fill(password)
     page.keyboard.press("Enter")
     expect(button(page, "Start")).to_be_visible()
+    control(page, "Hub dataset").check()
+    control(page, "Datasets").fill(str(notes))
+    expect(page.locator("#sentence")).to_contain_text("A hosted page takes no path or URL for “Text”")
     assert page.request.post(f"{url}/page/view", data=question).ok
     assert not page.request.post(f"{url}/page/view", data=question, headers={"Sec-Fetch-Site": "cross-site"}).ok
     assert page.request.put(f"{url}/page/upload?path={'0' * 16}/../a.txt", data="a").status == 400

@@ -10,7 +10,7 @@ const routes = `${window.gradio_config.root.replace(/\/$/, "")}/page`;
 const randomId = () => [...crypto.getRandomValues(new Uint8Array(8))].map((it) => it.toString(16).padStart(2, "0")).join("");
 const working = new Set(); // the ids of buttons that await the server
 const moment = { page: randomId(), declined_sign_in: new URLSearchParams(location.search).has("declined") };
-let state = {}, version = 0, typedAt = 0, isAsking = false, timer, toReveal;
+let state = {}, version = 0, typedAt = 0, isAsking = false, timer, toReveal, lastUpload = Promise.resolve();
 
 // A browser may deny storage to a page in a frame, which then only forgets its choices at a reload.
 function withStorage(use) {
@@ -42,7 +42,8 @@ async function ask(route, click) {
   const headers = { "Content-Type": "application/json" }, signal = click ? null : AbortSignal.timeout(VIEW_PATIENCE_MS);
   const response = await fetch(`${routes}/${route}`, { method: "POST", body, headers, signal });
   if (response.status === 401) location.reload(); // to the password page
-  if (response.status === 422) state = {}; // it was stored by another release
+  // A state that another release stored, or one that cannot be drawn at all, would leave the page blank for good.
+  if (response.status === 422 || (response.status === 500 && !root.firstChild)) state = {};
   if (!response.ok) throw new Error(response.statusText);
   return response.json();
 }
@@ -107,8 +108,12 @@ function complain(place, text) {
 }
 
 // `files` are pairs of a path and a file. Returns the names of the uploads: one for each file or folder that was chosen.
-async function upload(place, files) {
-  if (moment.upload || !files.length) return [];
+function upload(place, files) {
+  change({ notice: null });
+  return (lastUpload = lastUpload.then(() => (files.length ? send(place, files) : []))); // each waits for the one before
+}
+
+async function send(place, files) {
   const batch = randomId(), waiting = [...files];
   let refusal;
   async function sendSome() {
@@ -121,7 +126,7 @@ async function upload(place, files) {
     }
   }
   moment.upload = [0, files.length];
-  change({ notice: null });
+  change({});
   await Promise.all(Array.from({ length: PARALLEL_UPLOADS }, sendSome));
   moment.upload = null;
   if (refusal) complain(place, refusal);

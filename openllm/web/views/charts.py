@@ -68,11 +68,12 @@ def charts_of_run(curves: Mapping[str, Points], steps: int) -> list[Chart]:
             drawn(Message("Share judged rightly"), (held_out, "green", "eval_accuracy")),
             drawn(Message("Reward"), (held_out, "green", "eval_reward")),
             drawn(Message("Distance from the base (KL)"), (held_out, "purple", "kl")),
-            drawn(loss, new[0], (held_out, "blue", "eval_loss")),
+            drawn(loss, new[0]),
+            drawn(Message("Loss on new text"), (held_out, "blue", "eval_loss")),
             drawn(Message("Loss on what it knew"), *kept),
         ]
     else:
-        charts = [drawn(loss, *new, *kept)]
+        charts = [drawn(loss, *new, *kept, (Message("beyond the old context"), "green", "long_loss"))]
     return list(filter(None, charts))
 
 
@@ -97,6 +98,7 @@ def bars_of(verdict: Verdict) -> Iterator[Bars]:
     others = (
         (Message("What it knew"), surprise, verdict.earlier),
         (Message("Conversations"), surprise, verdict.chat),
+        (Message("Beyond the old context"), surprise, verdict.long),
         (Message("Recall"), Message("Names and terms that it can complete"), verdict.recall),
         (Message("Replies that end"), Message("Share of its replies that stop by themselves"), verdict.endings),
     )

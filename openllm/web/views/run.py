@@ -63,7 +63,7 @@ class RunView:
     def message(self) -> str:
         """Less what the phase or the verdict says already."""
         words = self.visit.words
-        text = words(self.status.get("waiting") or self.status.get("message", ""))
+        text = words(self.visit.with_titles(self.status.get("waiting") or self.status.get("message", "")))
         if self.result:
             text = text.replace(words(self.result.verdict.headline), "")
         return "" if text == words(Message("Training.")) else text.strip()

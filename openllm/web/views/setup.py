@@ -10,15 +10,16 @@ from typing import Any
 from urllib.parse import quote
 
 from openllm.messages import Message, UserError, wording
+from openllm.runs.folder import Run
 from openllm.settings import Settings, flag, make_settings
-from openllm.settings.asked import declared
+from openllm.settings.asked import RUN_LENGTHS, declared
 from openllm.settings.flags import as_flags
 from openllm.settings.stored import as_stored
 from openllm.system.storage import json_bytes
 from openllm.web import caretaker, names
 from openllm.web.actions import INSPECTED_SETTINGS
 from openllm.web.background import Job
-from openllm.web.controls import Control, control_for, label_of
+from openllm.web.controls import Control, control_for, from_control, label_of, to_control
 from openllm.web.form import (
     IMAGE_BASE,
     NAMES,
@@ -32,11 +33,16 @@ from openllm.web.form import (
     typed_values,
 )
 from openllm.web.language import FLAG
+from openllm.web.state import Changes
 from openllm.web.views.destination import Destination
-from openllm.web.visit import Visit
+from openllm.web.visit import Visit, labelled
 
 FOLLOW_THE_DATA = ("steps", "batch_size", "accumulation")
 NOT_PLANNED = {"push_to": None, "public": False, "overwrite": False, "backup_data": False}
+
+
+def use_of(run: Run) -> Message:
+    return Message("Use “{title}”", title=names.title_of(run))
 
 
 class Setup:
@@ -63,8 +69,8 @@ class Setup:
         data = data_of(form, visit.uploads_of(form))
         if visit.caller.may_start:
             typed = typed_values(form, set(INSPECTED_SETTINGS) & set(NAMES))
-            if typed.get("stage") == "ppo":  # which would ask for its reward model
-                del typed["stage"]
+            if typed.get("stage") == "ppo":  # it needs one named, though reading never opens it
+                typed["reward_model"] = "small"
             reading = make_settings({}, typed | {"data": data})
             actions.admit(visit.caller, reading)
             work = partial(actions.inspect, visit.caller, reading)
@@ -123,15 +129,27 @@ class Setup:
             control = control._replace(choices=tuple((dict(control.choices) | {"auto": implied}).items()))
         if name == "reward_model":
             control = self._with_reward_runs(control)
+        if name == "adapter":
+            control = self._with_adapter_runs(control)
+        if name == "image_column" and name in self.first_screen:  # left blank, the images are set aside
+            control = control._replace(placeholder=control.help)
         is_named = self.shown_problem and flag(name) in FLAG.findall(self.shown_problem)
         return control._replace(problem=self.problem) if is_named and is_touched(self.form, name) else control
 
     def _with_reward_runs(self, control: Control) -> Control:
         """A run's model is shown by its name, and anything else is typed."""
-        if control.value not in self.visit.models:
-            return control._replace(placeholder=Message("OWNER/NAME on the Hub"))
-        choices = (str(control.value), self.visit.models[str(control.value)]), ("", Message("Another model…"))
-        return control._replace(kind="choice", choices=choices)
+        own = labelled(runs := self.visit.reward_runs)
+        if control.value not in own:
+            offers = tuple((str(run.model), use_of(run)) for run in runs)
+            return control._replace(placeholder=Message("OWNER/NAME on the Hub"), offers=offers)
+        return control._replace(kind="choice", choices=(*own.items(), ("", Message("Another model…"))))
+
+    def _with_adapter_runs(self, control: Control) -> Control:
+        """A click adds a run's adapter to the list, since nobody knows its path."""
+        listed = list(from_control("adapter", control.value))
+        others = [run for run in self.visit.adapter_runs if str(run.model) not in listed]
+        offers = ((to_control("adapter", [*listed, run.model]), use_of(run)) for run in others)
+        return control._replace(offers=tuple(offers))
 
     @cached_property
     def folded(self) -> list[str]:
@@ -140,6 +158,12 @@ class Setup:
     @property
     def changed_count(self) -> int:
         return sum(self.control(name).differs for name in self.folded)
+
+    @property
+    def expert_reset(self) -> Changes:
+        """It leaves alone what stands outside the fold."""
+        outside = {*self.first_screen, *RUN_LENGTHS, "public"}
+        return {f"form/values/{name}": None for name in NAMES if name not in outside}
 
     def sections(self) -> Iterator[tuple[Message, list[Control]]]:
         wanted, words = self.visit.state.search.strip().casefold(), self.visit.words
