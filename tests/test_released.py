@@ -112,7 +112,10 @@ def test_every_released_command_and_flag_is_still_there():
         for word, was in released.items():
             now = actions[word]
             default = None if now.default == argparse.SUPPRESS else now.default
-            assert (now.nargs, default) == (was["nargs"], was["default"]), (command, word)
+            # A flag may come to take several values, unless it could then swallow a positional argument.
+            may_widen = was["nargs"] is None and all(it.option_strings for it in actions.values())
+            assert now.nargs == was["nargs"] or (may_widen and now.nargs == "+"), (command, word)
+            assert default == was["default"], (command, word)
             assert set(now.choices or ()) >= set(was["choices"] or ()), (command, word)
         assert not [word for word, it in actions.items() if it.required and word not in released]
 

@@ -72,7 +72,9 @@ def test_a_response_is_scored_whole_however_long_its_prompt(prompt, response, te
     windows = encoder.windows(Tokens(list(range(prompt)), scored))
     assert [target for window in windows for target in window.targets if target != IGNORED] == scored
     assert all(window.size <= 16 and window.scored for window in windows)
-    assert len(encoder.said) == (prompt > (16 if text_to_text else max(17 - response, 8)))
+    is_prompt_cut = prompt > (16 if text_to_text else max(17 - response, 8))
+    is_response_split = (1 if text_to_text else min(prompt, 8)) + response > 17
+    assert len(encoder.said) == is_prompt_cut + is_response_split
 
 
 @pytest.mark.parametrize("shape", ["rows", "one file", "one line"])
