@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shlex
+import shutil
 import zipfile
 from pathlib import Path
 
