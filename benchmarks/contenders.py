@@ -161,7 +161,8 @@ def litgpt(turns: Turns) -> None:
 
 
 def ours_on_text(turns: Turns) -> None:
-    prepared = prepare(Settings(base=turns.base, data=[turns.text], split_on="paragraph", accumulation=1), Record())
+    settings = Settings(base=turns.base, data=[turns.text], split_on="paragraph", accumulation=1, anchor=0)
+    prepared = prepare(settings, Record())
     turns.take(lambda: prepared.learner.step(prepared.batches.next_step(), 3e-4)["tokens"])
 
 

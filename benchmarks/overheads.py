@@ -117,10 +117,10 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         make_base(base := Path(folder, "base"), "small", options.text)
-        flags = ["--base", base, "--data", options.text, "--split-on", "paragraph"]
+        flags = ["--base", base, "--data", options.text, "--split-on", "paragraph", "--anchor", 0]
         if not options.page_only:
             plan_and_run(flags, Path(folder, "run"), options.steps)
-        short_steps = ["--batch-size", 1, "--accumulation", 1, "--anchor", 0, "--eval-tokens", 500]
+        short_steps = ["--batch-size", 1, "--accumulation", 1, "--eval-tokens", 500]
         endless = ["--steps", 10_000, "--eval-every", 10_000, "--save-every", 10_000, "--save-minutes", 0.3]
         open_page([*flags, *short_steps, *endless], Path(folder, "runs"))
 

@@ -26,7 +26,8 @@ def kept(path: Path, measure: Callable[[], dict]) -> dict:
 def run_ours(options: argparse.Namespace, steps: int, new: list, old: list) -> dict:
     output = options.work / f"ours-{time.time_ns()}"
     flags = ["--base", options.base, "--data", options.work / "train.jsonl", "--steps", steps, "--output", output]
-    flags += ["--replay-data", options.earlier, "--split-on", "paragraph", "--preset", "fast", *options.flags]
+    flags += ["--replay-data", options.earlier, "--split-on", "paragraph", "--preset", "fast", "--anchor", 0]
+    flags += options.flags
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "openllm", "train", *map(str, flags)], check=True, capture_output=True)
     seconds, model = time.perf_counter() - started, recipes.load(str(output / "model"))
