@@ -25,6 +25,7 @@ KINDS = {
     "PPO": [*PREFERENCES, "--stage", "ppo", "--reward-model", "soak/reward", "--max-new-tokens", 6],
 }
 COMMON = ["--steps", STEPS, "--accumulation", 1, "--save-every", 3, "--eval-every", 20, "--upload-minutes", 0]
+COMMON += ["--log-every", 1]  # so that the status shows each step
 # Workers are forked from a process that has imported these, since a kill during an import shows nothing.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -62,8 +63,11 @@ def wait_for_moment(process: multiprocessing.Process, run: Path, number: int, ch
     """A run's kills are spread over its steps. The last two wait for its export and its upload."""
     from tests.support.commands import status
 
-    if number < KILLS_IN_A_RUN - 2 and (number == 0 or chance.random() < 0.2):
-        process.join(chance.uniform(0, 3))
+    if number < KILLS_IN_A_RUN - 2 and (number == 0 or chance.random() < 0.15):
+        # While it prepares. A tiny run would be over by the end of a long wait.
+        deadline, seen = time.monotonic() + chance.uniform(0, 2), status(run)
+        while time.monotonic() < deadline and ((now := status(run)) == seen or now["status"] == "Preparing"):
+            time.sleep(0.005)
         return
     step, seen = STEPS * min(1, (number + chance.random()) / (KILLS_IN_A_RUN - 2)), status(run)
     wanted = ("Uploading",) if number == KILLS_IN_A_RUN - 1 else ("Training", "Uploading")
@@ -71,7 +75,7 @@ def wait_for_moment(process: multiprocessing.Process, run: Path, number: int, ch
         (now := status(run)) != seen and now["status"] in wanted and now["current_step"] >= step
     ):
         time.sleep(0.005)
-    process.join(chance.uniform(0, 0.1 if step < STEPS else 0.5 if len(wanted) == 2 else 0.03))
+    process.join(chance.uniform(0, 0.03 if step < STEPS else 0.5 if len(wanted) == 2 else 0.03))
 
 
 def broken_run(hub: Hub, flags: list, unbroken: Path, repo: str, chance: random.Random, counts: Counter) -> None:
