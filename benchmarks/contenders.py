@@ -175,10 +175,8 @@ def baseline_on_text(turns: Turns) -> None:
 
 def ours_at_length(turns: Turns, is_shifted: bool) -> None:
     settings = Settings(base=turns.base, method=turns.method, shift_attention=is_shifted)
-    model, ids = (
-        assemble(load_base(settings, turns.device), settings, {}).to(turns.device),
-        np.resize(turns.ids, LONG + 1),
-    )
+    model = assemble(load_base(settings, turns.device), settings, {}).to(turns.device)
+    ids = np.resize(turns.ids, LONG + 1)
     set_up_for_training(model, settings, turns.device, LONG)
     learner = Learner(NextToken(model, settings, fitting_passes(model, settings, LONG)), settings)
     turns.take(lambda: learner.step(Step([[Example((Window(ids[:-1], ids[1:]),))]], LONG, 0), 3e-4)["tokens"])

@@ -21,10 +21,8 @@ SAMPLING_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
 def converse(
     model: LanguageModel, settings: Settings, sampling: Sampling, system: str | None, image: str | None
 ) -> None:
-    is_chat_model, opening = (
-        model.tokenizer.has_chat_template,
-        [{"role": "system", "content": system}] if system else [],
-    )
+    is_chat_model = model.tokenizer.has_chat_template
+    opening = [{"role": "system", "content": system}] if system else []
     if system and not is_chat_model:
         raise no_chat_template()
     if not is_chat_model:

@@ -1,12 +1,12 @@
 """What each command does. Its docstring is its help, and it imports only what it needs, since torch takes seconds."""
 
 import json
-import os
 import sys
 from typing import Any
 
 from openllm import api
 from openllm.messages import UsageError, UserError, warn
+from openllm.messages.terminal import is_main_process
 from openllm.runs import lifecycle, reply
 from openllm.runs.folder import Run
 from openllm.runs.listing import as_table, listed_runs
@@ -46,7 +46,7 @@ def demo(options: Options) -> None:
 def plan(options: Options) -> None:
     """Time a few real steps, and print what the run would cost."""
     estimate = api.plan(**options)
-    if os.environ.get("RANK", "0") == "0":
+    if is_main_process():
         show(estimate)
 
 

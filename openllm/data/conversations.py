@@ -106,9 +106,8 @@ def left_out(tokenizer: Tokenizer, turns: list[Turn], options: Mapping[str, Any]
         return entry | ({"function": renamed(entry["function"])} if "function" in entry else {"name": PLACEHOLDER})
 
     # A tool's name may stand in the text by chance, so it is changed to see whether the rendering follows.
-    if (tools := options.get("tools")) and tokenizer.render(
-        turns, {**options, "tools": list(map(renamed, tools))}
-    ) == rendered:
+    tools = list(map(renamed, options.get("tools") or ()))
+    if tools and tokenizer.render(turns, {**options, "tools": tools}) == rendered:
         yield Message("the list of tools")
     for at, turn in enumerate(turns):
         if not is_there(turn["content"]):

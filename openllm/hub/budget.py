@@ -136,7 +136,7 @@ class Budget:
         return Message(
             "To leave room for the model in {storage:,g} GB of storage on the Hub, checkpoints of {size} now go up "
             "{when}. If the account has more, set {storage_variable}.",
-            storage=self.storage / 1000000000.0,
+            storage=self.storage / 1e9,
             size=wording.size(size),
             when=when,
             storage_variable=STORAGE_VARIABLE,

@@ -15,8 +15,13 @@ class Bar(tqdm):
     monitor_interval = 0  # tqdm would leave a thread running
 
 
+def is_main_process() -> bool:
+    """Of torchrun's processes, only this one speaks and writes."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def can_draw() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
 class Console(logging.Handler):
@@ -29,6 +34,6 @@ class Console(logging.Handler):
 
 @contextmanager
 def on_terminal() -> Iterator[None]:
-    is_silent = os.environ.get("RANK", "0") != "0" or any(isinstance(handler, Console) for handler in log.handlers)
+    is_silent = not is_main_process() or any(isinstance(handler, Console) for handler in log.handlers)
     with nullcontext() if is_silent else heard_by(Console(logging.INFO)):
         yield

@@ -57,9 +57,8 @@ class Writer:
         prompts = [
             request_ids(tokenizer, tokenizer.decode([it for it in ids if it not in self.stops])) for ids in questions
         ]
-        prompts = [prompt for prompt in prompts if len(prompt) + SHORTEST_REPLY <= length] or [
-            request_ids(tokenizer, "?")
-        ]
+        prompts = [prompt for prompt in prompts if len(prompt) + SHORTEST_REPLY <= length]
+        prompts = prompts or [request_ids(tokenizer, "?")]
         replies = self._sample(prompts, length - max(map(len, prompts)), seed + 1, self.stops)
         return [Tokens(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
 

@@ -95,9 +95,8 @@ class VisionModel(PretrainedModel):
         ids = [*window.inputs.tolist(), int(window.targets[-1])]
         inputs = self._processed(ids, window.images)
         places = np.zeros(len(ids), dtype=np.int64)  # of each token, among the processor's
-        for own, theirs, count in SequenceMatcher(
-            None, ids, inputs["input_ids"][0].tolist(), False
-        ).get_matching_blocks():
+        matcher = SequenceMatcher(None, ids, inputs["input_ids"][0].tolist(), autojunk=False)
+        for own, theirs, count in matcher.get_matching_blocks():
             places[own : own + count] = range(theirs, theirs + count)
         if not places[1:][window.targets != IGNORED].all():
             raise UserError("The processor of {name} rewrites replies. Choose another base.", name=self.origin.name)

@@ -80,10 +80,8 @@ class Anchored(Objective):
         self.pool: list[Window] = []
 
     def updates(self, step: Step, steps_done: int) -> Iterator[Update]:
-        samples = max(
-            1, round(SHARE * sum(example.size for examples in step.packs for example in examples) / self.mean_size)
-        )
-        drawn = self.drawn(steps_done, samples)
+        new_tokens = sum(example.size for examples in step.packs for example in examples)
+        drawn = self.drawn(steps_done, max(1, round(SHARE * new_tokens / self.mean_size)))
         packs = pack((Example((window,)) for window in drawn), self.passes.length)
         count = count_scored(packs)
 
@@ -121,7 +119,7 @@ class Anchored(Objective):
 
     def sample_pool(self, batching: Batching, wanted: int) -> list[Tokens]:
         """Half of a chat model's are conversations. In rounds, so that no number of processes changes it."""
-        length = min(batching.seq_len, LONGEST_SAMPLE, max(SHORTEST_SAMPLE, int(SHARE * batching.tokens)))
+        length = sample_length(batching)
         preamble, kinds = len(self.writer.opening), 1 + self.writer.is_chat_model
         length = min(length, max(96, wanted // own_text.ROWS // kinds))
         writers = [partial(self.writer.documents, length)]
@@ -170,7 +168,7 @@ class Anchored(Objective):
 
     def use_stand_ins(self, batching: Batching) -> None:
         self.inner.use_stand_ins(batching)
-        ids = list(range(min(batching.seq_len, LONGEST_SAMPLE, max(SHORTEST_SAMPLE, int(SHARE * batching.tokens)))))
+        ids = list(range(sample_length(batching)))
         self.take_pool([Tokens([self.model.tokenizer.bos], ids)], batching)
 
     def state_dict(self) -> dict[str, Any]:
@@ -178,6 +176,10 @@ class Anchored(Objective):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.inner.load_state_dict(state)
+
+
+def sample_length(batching: Batching) -> int:
+    return min(batching.seq_len, LONGEST_SAMPLE, max(SHORTEST_SAMPLE, int(SHARE * batching.tokens)))
 
 
 def frozen_output(model: LanguageModel) -> OutputLayer:

@@ -54,9 +54,8 @@ class Kto(Preference):
 
         def share(packs: list[Pack]) -> Tensor:
             sums, lengths = sums_by_response(self.model, packs)
-            return self.losses([it for [it] in packs], sums[:, 0], lengths[:, 0], kl, "training").sum() / len(
-                step.packs
-            )
+            losses = self.losses([it for [it] in packs], sums[:, 0], lengths[:, 0], kl, "training")
+            return losses.sum() / len(step.packs)
 
         yield Update([Term("loss", step.packs, share, is_packed=False)], {"kl_estimate": kl})
 

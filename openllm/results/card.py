@@ -151,6 +151,7 @@ def render(result: Result, settings: Settings) -> str:
         "Held-out data": verdict.new,
         "Earlier text": verdict.earlier,
         "Conversations": verdict.chat,
+        "Beyond the old context": verdict.long,
         "Terms recalled": verdict.recall,
         "Replies that end": verdict.endings,
     }

@@ -13,7 +13,7 @@ from openllm.models.interface import LanguageModel
 from openllm.models.load import load_base
 from openllm.settings import ModelSettings
 from openllm.system.device import check_room_to_train
-from openllm.system.storage import atomic_folder, write_files
+from openllm.system.storage import atomic_folder, check_is_empty, write_files
 
 LARGEST_REHEARSED = 2 * 10**8  # weights
 
@@ -81,10 +81,7 @@ def merge(settings: ModelSettings, adapter_names: list[str], output: Path) -> No
 
     from openllm.models.methods import adapters
 
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(
-            "{output} is not an empty folder, and would be replaced. Choose another --output.", output=output
-        )
+    check_is_empty(output)
     model = load_base(settings, adapters=adapter_names)
     check_storable(model, stays_adapter=False)
     steps = model.origin.steps

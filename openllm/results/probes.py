@@ -46,9 +46,8 @@ class Probes:
         self.requests = [request_ids(encoder.tokenizer, request) for request in REQUESTS] if is_chat_model else []
         self.prompts: dict[str, list[int]] = {}
         self.images = held_out.passages[0].images  # a prompt with images is sampled alone
-        for passage in (
-            held_out.passages[:1] if self.images else [it for it in held_out.passages if not it.images][:SAMPLES]
-        ):
+        plain = [passage for passage in held_out.passages if not passage.images]
+        for passage in held_out.passages[:1] if self.images else plain[:SAMPLES]:
             if passage.prompt is not None:
                 shown = passage.prompt if isinstance(passage.prompt, str) else passage.prompt[-1]["content"]
                 ids = held_out.encoder.prompt_ids(passage.prompt, (passage.details or {}).get("options"))

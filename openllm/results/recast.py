@@ -8,11 +8,11 @@ import torch
 from huggingface_hub import metadata_save
 
 from openllm.hub.model_files import LINEAGE, LINEAGE_FILE, MODEL_FILES, PROCESSOR_FILES, TOKENIZER_FILES
-from openllm.messages import UserError
 from openllm.models import companions
+from openllm.models.native import layouts
 from openllm.results.stored.model import EMBEDDINGS, StoredModel
 from openllm.results.stored.weights import Weights, bytes_of, rounded
-from openllm.system.storage import atomic_folder, write_files, write_json
+from openllm.system.storage import atomic_folder, check_is_empty, write_files, write_json
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # As safetensors names them. Whole numbers, such as masks, keep their type.
@@ -27,10 +27,7 @@ TYPE_NAMES = {dtype: name.upper() for name, dtype in DTYPES.items()} | {
 
 
 def write_folder(model: StoredModel, output: Path, dtype: str) -> None:
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(
-            "{output} is not an empty folder, and would be replaced. Choose another --output.", output=output
-        )
+    check_is_empty(output)
     with atomic_folder(output) as draft:
         write_companions(draft, model)
         weights = model.weights()
@@ -46,9 +43,8 @@ def write_companions(folder: Path, model: StoredModel) -> None:
     if model.is_openllm_layout:
         tokenizer, context = model.pieces(), model.config["n_positions"]
         assert tokenizer
-        ids = {"pad_token_id": 0, "bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
-        write_json(folder / "config.json", model.config | ids)
-        write_json(folder / "generation_config.json", ids | {"max_length": context})
+        write_json(folder / "config.json", model.config | layouts.special_ids(tokenizer))
+        write_json(folder / "generation_config.json", layouts.generation_config(tokenizer, context))
         tokenizer.save(folder, context)
     else:
         write_files(folder, model.base.contents(*MODEL_FILES, *(["*.py"] if "auto_map" in model.config else [])))

@@ -86,42 +86,6 @@ class Result(BaseModel):
         """For status.json."""
         return {"verdict": self.verdict.headline, "model_step": self.step, **self.measures}
 
-    def snippet(self, location: str) -> str:
-        """Python that loads the model from a repo or a folder, and continues a prompt."""
-        trust = ", trust_remote_code=True" if self.runs_own_code else ""
-        if self.takes_images and not self.is_reward_model:
-            return (
-                "from transformers import pipeline\n\n"
-                f'ask = pipeline("image-text-to-text", {location!r}, dtype="float32"{trust})\n'
-                'turn = {"role": "user", "content": [{"type": "image", "path": "picture.png"}]}\n'
-                'print(ask(text=[turn], max_new_tokens=30, return_full_text=False)[0]["generated_text"])\n'
-            )
-        task = "SequenceClassification" if self.is_reward_model else "Seq2SeqLM" if self.text_to_text else "CausalLM"
-        library, loader = (
-            ("peft", f"AutoPeftModelFor{task}") if self.layout == "adapter" else ("transformers", f"AutoModelFor{task}")
-        )
-        use = (
-            'output = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=30)\n'
-            "print(tokenizer.decode(output[0], skip_special_tokens=True))\n"
-        )
-        if self.is_reward_model:
-            trust += ", num_labels=1"
-            use = (
-                "# As it was trained: these tokens for plain pairs, or apply_chat_template's for conversations.\n"
-                'prompt, response = tokenizer(["A prompt", " and its response"], add_special_tokens=False).input_ids\n'
-                "bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id\n"
-                "ids = [bos, *prompt, *response, tokenizer.eos_token_id]\n"
-                "model.config.pad_token_id = None  # so that the last token is read\n"
-                "print(model(torch.tensor([ids])).logits.item())\n"
-            )
-        return (
-            ("import torch\n" if self.is_reward_model else "") + f"from {library} import {loader}\n"
-            "from transformers import AutoTokenizer\n\n"
-            f"name = {location!r}\n"
-            f'model = {loader}.from_pretrained(name, dtype="float32"{trust})\n'
-            f"tokenizer = AutoTokenizer.from_pretrained(name{trust.removesuffix(', num_labels=1')})\n{use}"
-        )
-
     def summary(self) -> str:
         lines = [str(self.verdict)]
         for sample in self.samples:

@@ -98,10 +98,8 @@ class Run:
     @classmethod
     def all(cls) -> list["Run"]:
         """The runs under the runs folder, the latest to change first."""
-        runs = [
-            cls(path.parent)
-            for path in (*runs_folder().glob("[!.]*/run.json"), *runs_folder().glob("[!.]*/*=*/run.json"))
-        ]  # a sweep's too
+        patterns = ("[!.]*/run.json", "[!.]*/*=*/run.json")  # the second is a sweep's
+        runs = [cls(path.parent) for pattern in patterns for path in runs_folder().glob(pattern)]
         return sorted(filter(cls.exists, runs), key=cls.last_change, reverse=True)
 
     def last_change(self) -> float:

@@ -15,9 +15,8 @@ def listed_runs() -> list[dict[str, Any]]:
         entry: dict[str, Any] = {"run": str(run.path), "name": run.name}
         try:
             settings = run.settings()
-            entry |= {"base": settings.base, "data": list(settings.data), "stage": settings.stage} | lifecycle.status(
-                run
-            )
+            entry |= {"base": settings.base, "data": list(settings.data), "stage": settings.stage}
+            entry |= lifecycle.status(run)
         except UserError as error:
             entry |= {"status": "Unreadable", "message": error.message}
         entries.append(entry)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from openllm.messages.message import templates_in, with_templates
+from openllm.messages.terminal import is_main_process
 from openllm.system.storage import read_json_or_nothing, write_json
 
 FILE_VARIABLE = "OPENLLM_REPLY_FILE"
 
 
 def write(**reply: Any) -> None:
-    if (path := os.environ.get(FILE_VARIABLE)) and os.environ.get("RANK", "0") == "0":
+    if (path := os.environ.get(FILE_VARIABLE)) and is_main_process():
         with suppress(OSError):  # a run outlives the page, and so its folder of replies
             write_json(Path(path), {"reply": reply, "templates": templates_in(reply)})
 

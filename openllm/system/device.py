@@ -18,9 +18,8 @@ def cuda_fault() -> str | None:
     if not (torch.cuda.is_available() or machine.gpu_names()):
         return None
     try:
-        torch.ones(1, device=f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % max(1, torch.cuda.device_count())}").add(
-            1
-        ).item()
+        index = int(os.environ.get("LOCAL_RANK", "0")) % max(1, torch.cuda.device_count())
+        torch.ones(1, device=f"cuda:{index}").add(1).item()
     except (RuntimeError, AssertionError) as error:
         return first_line(error)
     return None

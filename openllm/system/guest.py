@@ -45,11 +45,9 @@ def keeping_torch_settings() -> Iterator[None]:
     if (torch := sys.modules.get("torch")) is None:  # the caller has none yet
         yield
         return
-    threads, precision, random_state = (
-        torch.get_num_threads(),
-        torch.get_float32_matmul_precision(),
-        torch.get_rng_state(),
-    )
+    threads = torch.get_num_threads()
+    precision = torch.get_float32_matmul_precision()
+    random_state = torch.get_rng_state()
     try:
         yield
     finally:

@@ -54,6 +54,13 @@ def digest_of_file(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
+def check_is_empty(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(
+            "{output} is not an empty folder, and would be replaced. Choose another --output.", output=output
+        )
+
+
 @contextmanager
 def atomic_folder(final: Path) -> Iterator[Path]:
     """A folder to fill, which takes the name `final` only once all of it is on the disk."""

@@ -29,7 +29,6 @@ from openllm.training import defaults, length
 from openllm.training.assembly import assemble, compile_if_it_pays, learn_tokenizer, set_up_for_training
 from openllm.training.evaluator import Evaluator
 from openllm.training.learner import Learner
-from openllm.training.optimizers.badam import BAdam
 from openllm.training.pacer import Pacer
 from openllm.training.resources import fitting_passes, fitting_window, has_room_for_head
 from openllm.training.tensors import load_weights, read_tensors
@@ -111,8 +110,8 @@ def prepare(
     compile_if_it_pays(model, settings, batching)
     learner = Learner(objective, settings)
     settings = length.with_minutes_as_steps(Estimate(settings, learner, batches, evaluator, batching, writer))
-    if isinstance(learner.optimizer, BAdam):
-        settings = learner.settings = settings.deriving(badam_interval=learner.optimizer.interval_for(settings.steps))
+    if derived := learner.optimizer.derived_settings(settings.steps):
+        settings = learner.settings = settings.deriving(**derived)
         learner.restart()
     if settings.warmup_steps is None:
         settings = settings.deriving(warmup_steps=default_warmup(settings.steps))

@@ -8,18 +8,19 @@ from openllm.hub import backup, repos
 from openllm.hub.client import HubError
 from openllm.hub.download import MODEL_NAME
 from openllm.messages import Message, UsageError, UserError, tell, warn
+from openllm.messages.terminal import is_main_process
 from openllm.results.result import Result
 from openllm.runs import branch, checkpoint, destination, hosting, lifecycle
 from openllm.runs.descent import check_model_may_change
 from openllm.runs.folder import Record, Run
 from openllm.settings import Settings, flag
 from openllm.settings.flags import DATA_SETTINGS
-from openllm.training.start import follow, is_main, work
+from openllm.training.start import follow, work
 
 
 def resume(name: str, output: str | None, changes: dict[str, Any]) -> Run | None:
     """Go on with a run folder, or with the run in a Hub repo."""
-    if not is_main():
+    if not is_main_process():
         return follow()
     if Run(name).exists() or os.path.exists(name) or not MODEL_NAME.fullmatch(name):
         run, repo_id = Run.existing(name), None

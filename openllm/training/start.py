@@ -1,6 +1,5 @@
 """Opening a run folder, and giving it an honest last status. This much works before torch is imported."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,6 +9,7 @@ from openllm.hub import repos
 from openllm.hub.client import HubError, causes
 from openllm.messages import Message, explain, first_line
 from openllm.messages.notices import heard_by, log
+from openllm.messages.terminal import is_main_process
 from openllm.runs import checkpoint, destination, lifecycle
 from openllm.runs.folder import Record, Run, State
 from openllm.runs.progress import Progress
@@ -17,10 +17,6 @@ from openllm.settings import Settings
 from openllm.training.stopping import Stop, StoppedEarly
 
 Opener = Callable[[Any], tuple[Settings, Record]]
-
-
-def is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def follow() -> Run | None:
@@ -33,7 +29,7 @@ def start(settings: Settings) -> Run | None:
     """Run a new job in the foreground. Returns its folder, in the main process."""
     if settings.push_to not in (None, "auto"):
         repos.check_name(str(settings.push_to))
-    if not is_main():
+    if not is_main_process():
         return follow()
     run = Run(settings.output) if settings.output else Run.new()
     with run.locked():

@@ -49,10 +49,8 @@ class Estimate:
         own_sets = (
             len({"retain_loss"} - self.evaluator.earlier.keys()) + self.writer.is_chat_model if self.writer else 0
         )
-        own_tokens, ahead = (
-            own_sets * own_text.ROWS * OWN_TEXT_LENGTH,
-            self.learner.objective.work_ahead(self.batching, steps),
-        )
+        own_tokens = own_sets * own_text.ROWS * OWN_TEXT_LENGTH
+        ahead = self.learner.objective.work_ahead(self.batching, steps)
         evaluations = 1 + math.ceil(steps / self.settings.eval_every)
         scored = evaluations * (self.evaluator.token_count + own_tokens) + 2 * recall_tokens(steps, self.batching)
         tried = trials.USUAL_SHARE if self.settings.learning_rate == "auto" else 0

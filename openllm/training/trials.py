@@ -77,9 +77,8 @@ def best_rung(cost_of: Callable[[int], float]) -> float:
     for _ in range(MOST_TRIALS - 1):
         best = min(costs, key=lambda rung: (costs[rung], rung))
         is_harmful = costs[best] >= 0
-        if not (
-            untried := [it for it in ((min(costs) - 1,) if is_harmful else (best + 1, best - 1)) if it not in costs]
-        ):
+        neighbours = (min(costs) - 1,) if is_harmful else (best + 1, best - 1)
+        if not (untried := [rung for rung in neighbours if rung not in costs]):
             break
         costs[untried[0]] = cost_of(untried[0])
     best = min(costs, key=lambda rung: (costs[rung], rung))

@@ -32,10 +32,8 @@ def load_for_use(settings: Settings) -> LanguageModel:
 
 def load_latest(run: Run, device_name: str) -> LanguageModel:
     """As the run's latest checkpoint has it. The run may be in progress, so nothing in its folder is touched."""
-    settings, device = (
-        run.settings().but(trust_remote_code=False, precision="fp32", upcast_norms=False),
-        choose_device(device_name),
-    )
+    settings = run.settings().but(trust_remote_code=False, precision="fp32", upcast_norms=False)
+    device = choose_device(device_name)
     base = None if settings.is_new else load_base(settings, device)
     if not (saved := checkpoint.folders(run)):
         raise UserError("This run has no checkpoint yet. Try again once it has saved one.")

@@ -95,11 +95,9 @@ class Actions:
         if (run := self.launcher.current()) is None or flaw_of(run):
             return None, dict(READY)
         status = self.launcher.status(run)
-        return (
-            (run, status)
-            if caller.may_see(run)
-            else (None, {key: status[key] for key in BARE_FIGURES if key in status})
-        )
+        if caller.may_see(run):
+            return run, status
+        return None, {key: status[key] for key in BARE_FIGURES if key in status}
 
     def admit(self, caller: Caller, settings: Settings) -> None:
         caller.check_may_start()

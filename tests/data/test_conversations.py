@@ -60,6 +60,7 @@ ROWS = {
     "parts": ({"messages": [USER | {"content": [{"type": "text", "text": "Any ships?"}]}, REPLY]}, [USER, REPLY]),
     "sharegpt": ({"conversations": SHARE_GPT, "system": "Be brief.", "tools": json.dumps([TOOL])}, [SYSTEM, *CALLING]),
     "trl": ({"prompt": [SYSTEM, USER], "completion": [REPLY]}, [SYSTEM, USER, REPLY]),
+    "response": ({"Prompt": [SYSTEM, USER], "Response": [REPLY]}, [SYSTEM, USER, REPLY]),
     "alpaca": (
         {"instruction": "Any", "input": "ships?", "output": "Two since dawn.", "system": "Be brief."},
         [SYSTEM, {"role": "user", "content": "Any\nships?"}, REPLY],

@@ -160,7 +160,8 @@ def test_a_longer_context_is_judged_beyond_the_old_length(cli, monkeypatch, flag
     assert done["model_eval_loss"] == pytest.approx(losses.mean(), abs=1e-4)
     assert verdict["long"]["after"] == pytest.approx(losses[positions >= 64].mean(), abs=1e-4)
     assert verdict["new"]["before"] == pytest.approx(fixtures.plain_loss(families(family), HELD_OUT), abs=1e-4)
-    assert "Beyond the old context of 64 tokens" in Path("run/model/README.md").read_text()
+    card = Path("run/model/README.md").read_text()
+    assert "Beyond the old context of 64 tokens" in card and "| Beyond the old context, loss |" in card
     if shifts:
         full = metrics(cli("train", *flags, "--steps", 1)["output"])
         assert full[0] == metrics("run")[0] and full[1]["loss"] != metrics("run")[1]["loss"]

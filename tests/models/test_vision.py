@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from openllm.data import images
 from openllm.data.reading import limits
 from openllm.results.result import Result
+from openllm.results.usage import snippet
 from openllm.runs.folder import Run
 from tests.support import fixtures
 from tests.support.commands import die_at, train_twice
@@ -114,7 +115,7 @@ def test_it_learns_what_the_images_show(cli, flags, vlm):
         Path("picture.png").write_bytes(picture(number))
         reply = cli.text("generate", "--base", "run", "--prompt", "", "--image", "picture.png", "--temperature", 0)
         assert reply.strip() == f"A {COLOURS[number % 3]} one"
-    exec(Result.of(Run("run")).snippet("run/model"), {})
+    exec(snippet(Result.of(Run("run")), "run/model"), {})
     assert cli.capfd.readouterr().out.strip() == reply.strip()
     assert not transformers.AutoProcessor.from_pretrained("run/model").image_processor.do_image_splitting
 

@@ -23,8 +23,8 @@ def text_of(row: dict[str, Any], column: str) -> str:
     value = value_of(row, column)
     if isinstance(value, list | dict | bytes):
         raise BrokenRowError(
-            "{column!r} holds a {__name__}, not text. Give each row a string there",
+            "{column!r} holds a {kind}, not text. Give each row a string there",
             column=column,
-            __name__=type(value).__name__,
+            kind=type(value).__name__,
         )
     return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell

@@ -212,7 +212,7 @@ def by_shape(table: Table, reading: Reading) -> Renderer | None:
         if table.holds(column, dialogues.is_turns):
             return lambda row: dialogues.conversation(row, value_of(row, column))
     is_alpaca = table.has("instruction", "output")
-    if is_alpaca or table.has("prompt", "completion"):
+    if is_alpaca or (table.has("prompt") and table.has_any(dialogues.RESPONSE_COLUMNS)):
         return lambda row: [
             dialogues.exchange(
                 row, dialogues.prompt_of(row), dialogues.first_of(row, dialogues.RESPONSE_COLUMNS), as_chat or is_alpaca

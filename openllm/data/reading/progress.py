@@ -1,6 +1,5 @@
 """How far the reading of many files has come: a bar on a terminal, and elsewhere a notice, which the page shows."""
 
-import os
 import time
 
 from openllm.messages import wait
@@ -12,8 +11,7 @@ GAP_SECONDS = 1.0
 class FileProgress:
     def __init__(self) -> None:
         self.count, self.told_at, self.has_told = 0, time.monotonic(), False
-        hidden = os.environ.get("RANK", "0") != "0" or not can_draw()
-        self.bar = Bar(desc="Reading", unit=" files", delay=GAP_SECONDS / 4, leave=False, disable=hidden)
+        self.bar = Bar(desc="Reading", unit=" files", delay=GAP_SECONDS / 4, leave=False, disable=not can_draw())
 
     def advance(self, found: int) -> None:
         """`found` grows as further folders and archives are opened."""

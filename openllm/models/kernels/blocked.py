@@ -68,11 +68,9 @@ class BlockedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, key, value = ctx.saved_tensors
         grads = by_key_head(grad, key.shape[1]).contiguous()
-        grad_query, grad_key, grad_value = (
-            grad.new_empty(grad.shape),
-            key.new_zeros(key.shape),
-            key.new_zeros(key.shape),
-        )
+        grad_query = grad.new_empty(grad.shape)
+        grad_key = key.new_zeros(key.shape)
+        grad_value = key.new_zeros(key.shape)
         grad_queries = by_key_head(grad_query, key.shape[1])
         for span in ctx.spans:
             keys, values = span.keys_in(key.transpose(0, 1)), span.keys_in(value.transpose(0, 1))

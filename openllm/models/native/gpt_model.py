@@ -50,7 +50,7 @@ class NativeGpt(NativeModel):
         config, dtype = self.network.config, str(self.embedding().weight.dtype).removeprefix("torch.")
         changes = {"vocab_size": config.vocab_size, "n_layer": config.n_layer, "dtype": dtype}
         if self.is_openllm:
-            return layouts.openllm_config(self.network.config, self.tokenizer, steps) | changes
+            return layouts.openllm_config(config, steps) | layouts.special_ids(self.tokenizer) | changes
         return changes
 
     def save(self, folder: Path, steps: int, with_weights: bool = True) -> None:

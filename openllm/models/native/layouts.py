@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import zipfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -58,18 +59,23 @@ def build(config: GPTConfig, state: dict[str, Tensor], path: Path) -> GPTModel:
     return model
 
 
-def read_openllm(path: Path, config: dict[str, Any], dropout: float) -> tuple[GPTModel, int]:
-    """The model in a weights file, and the steps it has been trained for. `config` is the config.json beside it."""
+def read_pickled(path: Path, is_mapped: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights in a file of torch's own, and all that it holds."""
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-        state = {name.removeprefix("_orig_mod."): it for name, it in stored.get("model_state_dict", stored).items()}
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped and zipfile.is_zipfile(path))
+        state = stored.get("model_state_dict", stored)
+        return {name.removeprefix("_orig_mod."): it.detach() for name, it in state.items()}, stored
     except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, KeyError, IndexError) as error:
         raise UserError(
-            "{path} is damaged, or holds code beside its weights, which is never run ({__name__}). Download it "
-            "again, or save it as tensors and plain values only.",
+            "{path} is damaged, or holds code beside its weights, which is never run ({kind}). Download it again, or "
+            "save it as tensors and plain values only.",
             path=path,
-            __name__=type(error).__name__,
+            kind=type(error).__name__,
         ) from None
+
+
+def describe_openllm(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> tuple[GPTConfig, int]:
+    """The shape and the steps trained, from what a weights file holds and the config.json beside it."""
     shape = {**stored.get("config", {}), **config, **config.get("model_config", {})}
     if missing := [name for name in OPENLLM_FIELDS[:5] if name not in shape]:
         raise UserError(
@@ -77,11 +83,16 @@ def read_openllm(path: Path, config: dict[str, Any], dropout: float) -> tuple[GP
             missing=", ".join(missing),
             path=path,
         )
-    size = config.get("model_size") or config.get("training_info", {}).get("model_size")
-    fields: dict[str, Any] = {name: shape[name] for name in OPENLLM_FIELDS if name in shape} | {"dropout": dropout}
-    fields.setdefault("model_name", f"gpt-{size or 'small'}")
-    steps = stored.get("step") or config.get("training_steps") or config.get("training_info", {}).get("step") or 0
-    return build(GPTConfig(**fields), state, path), int(steps)
+    history = config.get("training_info", {})
+    fields: dict[str, Any] = {name: shape[name] for name in OPENLLM_FIELDS if name in shape}
+    fields.setdefault("model_name", f"gpt-{config.get('model_size') or history.get('model_size') or 'small'}")
+    return GPTConfig(**fields), int(stored.get("step") or config.get("training_steps") or history.get("step") or 0)
+
+
+def read_openllm(path: Path, config: dict[str, Any], dropout: float) -> tuple[GPTModel, int]:
+    state, stored = read_pickled(path)
+    shape, steps = describe_openllm(path, stored, config)
+    return build(dataclasses.replace(shape, dropout=dropout), state, path), steps
 
 
 def swap_convention(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -132,7 +143,7 @@ def openllm_shape(config: GPTConfig) -> dict[str, Any]:
     return {name: value for name, value in dataclasses.asdict(config).items() if name in OPENLLM_FIELDS}
 
 
-def openllm_config(config: GPTConfig, tokenizer: Tokenizer, steps: int) -> dict[str, Any]:
+def openllm_config(config: GPTConfig, steps: int) -> dict[str, Any]:
     """One config.json that both OpenLLM's scripts and transformers read."""
     return {
         "model_type": "gpt2",
@@ -141,7 +152,6 @@ def openllm_config(config: GPTConfig, tokenizer: Tokenizer, steps: int) -> dict[
         "n_positions": config.block_size,
         "tie_word_embeddings": True,
         **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), config.dropout),
-        **special_ids(tokenizer),
         **openllm_shape(config),
         "training_steps": steps,
         "model_size": config.model_name.removeprefix("gpt-"),

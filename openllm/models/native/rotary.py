@@ -13,11 +13,9 @@ class Rotary:
     """Not a module: a change of the model's dtype would round its frequencies."""
 
     def __init__(self, config: Any, head_size: int) -> None:
-        self.rope, self.stated_length, self.head_size = (
-            config.rope_parameters,
-            config.max_position_embeddings,
-            head_size,
-        )
+        self.rope = config.rope_parameters
+        self.stated_length = config.max_position_embeddings
+        self.head_size = head_size
         self.is_dynamic = self.rope["rope_type"] == "dynamic"
         self.exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
         self.frequencies, self.amplitude = 1 / self.rope["rope_theta"] ** self.exponents, 1.0

@@ -1,22 +1,20 @@
 """Any folder or repo that we load, seen as one plain `transformers` model: a config, a tokenizer and weights."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from openllm.hub.model_files import Licence, ModelFiles, locate
+from openllm.hub.model_files import Licence, ModelFiles, locate_base_of
 from openllm.messages import UserError
 from openllm.models.load import OPENLLM_LICENCE
+from openllm.models.native import layouts
 from openllm.models.native.layouts import OPENLLM_TOKENIZERS, OPENLLM_WEIGHTS, TRANSPOSED_IN_GPT2
 from openllm.results.stored import merging
-from openllm.results.stored.weights import HEAD, Weight, Weights, read_pickled, read_weights
-from openllm.runs import hosting
+from openllm.results.stored.weights import HEAD, Weight, Weights, all_held, read_weights
 from openllm.tokenizers.pieces import PieceTokenizer
 
-SHAPE_FIELDS = ("vocab_size", "n_layer", "n_head", "n_embd", "block_size")
 GPT2_MASKS = (".attn.bias", ".attn.masked_bias")
 EMBEDDINGS = ("transformer.wte.weight", "model.embed_tokens.weight")
 
@@ -89,17 +87,13 @@ def without_copies(weights: Weights, config: dict[str, Any]) -> Weights:
 
 def open_adapted(adapter: ModelFiles, adapters_above: tuple[str, ...]) -> StoredModel:
     merging.check_mergeable(adapter)
-    config = adapter.json("adapter_config.json")
-    name = "@".join(filter(None, (config.get("base_model_name_or_path"), config.get("revision"))))
-    if not name or adapter.name in adapters_above:
+    if not adapter.json("adapter_config.json").get("base_model_name_or_path") or adapter.name in adapters_above:
         raise UserError(
             "The adapter {name} does not name its base. Merge it into that first, with `openllm-space merge`.",
             name=adapter.name,
         )
-    # Behind a hosted page, a repo must not be able to point at the server's folders.
-    hub_only = hosting.HOSTED in os.environ and adapter.snapshot is not None
     try:
-        base_files = locate(name, hub_only)
+        base_files = locate_base_of(adapter)
     except UserError as error:
         raise UserError(
             "The adapter {name} needs its base. {error} If the base has moved, give both to `openllm-space merge`.",
@@ -120,30 +114,11 @@ def open_openllm(found: ModelFiles, stated: dict[str, Any]) -> StoredModel:
     """Any of OpenLLM's own layouts, as the GPT-2 that it is."""
     if (path := found.first(*OPENLLM_WEIGHTS)) is None:
         raise UserError("{name} holds no model. Give a model's folder, its repo or a run.", name=found.name)
-    stored, contents = read_pickled(path)
-    shape = {**contents.get("config", {}), **stated, **stated.get("model_config", {})}
-    if missing := [name for name in SHAPE_FIELDS if name not in shape]:
-        raise UserError(
-            "The model's shape ({missing}) is stored neither in {path} nor in a config.json beside it.",
-            missing=", ".join(missing),
-            path=path,
-        )
-    history = stated.get("training_info", {})
-    size = stated.get("model_size") or history.get("model_size") or "small"
-    config = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "activation_function": "gelu",
-        "n_positions": shape["block_size"],
-        "tie_word_embeddings": True,
-        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), shape.get("dropout", 0.0)),
-        **{name: shape[name] for name in SHAPE_FIELDS},
-        "training_steps": int(contents.get("step") or stated.get("training_steps") or history.get("step") or 0),
-        "model_size": shape.get("model_name", size).removeprefix("gpt-"),
-    }
+    state, contents = layouts.read_pickled(path, is_mapped=True)
+    config = layouts.openllm_config(*layouts.describe_openllm(path, contents, stated))
 
     def weights() -> Weights:
-        converted = without_copies(with_gpt2_names(stored), config)
+        converted = without_copies(with_gpt2_names(all_held(state)), config)
         for name, weight in list(converted.items()):
             if name.endswith(TRANSPOSED_IN_GPT2):
                 converted[name] = weight.transposed()

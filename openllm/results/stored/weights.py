@@ -1,13 +1,10 @@
 """Weights that stay on the disk until they are written, and then come in blocks of rows."""
 
 import math
-import pickle
-import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,6 +12,7 @@ from torch import Tensor
 
 from openllm.hub.model_files import ModelFiles
 from openllm.messages import UserError, first_line
+from openllm.models.native.layouts import read_pickled
 
 BLOCK_NUMBERS = 2**18
 HEAD = "lm_head.weight"
@@ -104,19 +102,8 @@ def read_safetensors(path: Path) -> Weights:
     return weights
 
 
-def read_pickled(path: Path) -> tuple[Weights, dict[str, Any]]:
-    """The weights in a file of torch's own, and all that it holds."""
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        state = stored.get("model_state_dict", stored)
-        return {name.removeprefix("_orig_mod."): Weight.held(tensor) for name, tensor in state.items()}, stored
-    except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, KeyError, IndexError) as error:
-        raise UserError(
-            "{path} is damaged, or holds code beside its weights, which is never run ({kind}). Download it again, or "
-            "save it as tensors and plain values only.",
-            path=path,
-            kind=type(error).__name__,
-        ) from None
+def all_held(state: dict[str, Tensor]) -> Weights:
+    return {name: Weight.held(tensor) for name, tensor in state.items()}
 
 
 def read_weights(found: ModelFiles, safe_name: str, pickled_name: str) -> Weights:
@@ -127,7 +114,7 @@ def read_weights(found: ModelFiles, safe_name: str, pickled_name: str) -> Weight
         for shard in dict.fromkeys(shards):
             if (path := found.first(shard)) is None:
                 raise UserError("{name} lacks its file {shard}. Download it again.", name=found.name, shard=shard)
-            weights |= read_safetensors(path) if name == safe_name else read_pickled(path)[0]
+            weights |= read_safetensors(path) if name == safe_name else all_held(read_pickled(path, is_mapped=True)[0])
         if weights:
             return weights
     raise UserError("{name} has no {file}. Give a model's folder, its repo or a run.", name=found.name, file=safe_name)

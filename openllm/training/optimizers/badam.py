@@ -3,6 +3,7 @@
 import math
 import random
 from collections import defaultdict
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -24,8 +25,7 @@ class BAdam(AdamByHand):
         super().__init__(weights, settings)
         self.turn = 0
 
-    def interval_for(self, steps: int) -> int:
-        """For a run of that length."""
+    def derived_settings(self, steps: int) -> dict[str, Any]:
         interval = self.settings.badam_interval or max(1, min(USUAL_INTERVAL, steps // self.block_count))
         if (reached := math.ceil(steps / interval)) < self.block_count:
             caveat(
@@ -33,7 +33,7 @@ class BAdam(AdamByHand):
                 reached=reached,
                 count=self.block_count,
             )
-        return interval
+        return {"badam_interval": interval}
 
     def before_step(self, steps_done: int) -> None:
         super().before_step(steps_done)

@@ -33,6 +33,10 @@ class Optimizer(ABC):
     def gradient_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights.values())
 
+    def derived_settings(self, steps: int) -> dict[str, Any]:
+        """What it works out for a run of that length."""
+        return {}
+
     def heaviest_step(self) -> int:
         """After how many steps the one comes that needs the most memory."""
         return 0
