@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from openllm.messages import Message, UserError, explain
+from openllm.system import machine
 
 T = TypeVar("T")
 IS_ALONE = ContextVar("is_alone", default=False)
@@ -98,6 +99,7 @@ def shard(model: nn.Module, layers: list[nn.Module], device: torch.device, froze
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    machine.give_back_large_blocks()  # on a CPU, the holes that gathered layers leave would outgrow the whole model
     mesh = init_device_mesh(device.type, (size(),))
     for module in (*layers, model):
         for weight in module.parameters():

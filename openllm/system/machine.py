@@ -19,6 +19,7 @@ from openllm.messages import Message
 HOSTED = "OPENLLM_HOSTED"  # set for the workers of a page that strangers can reach
 CGROUP = Path("/sys/fs/cgroup")
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 LEAN_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 # From huggingface.co/docs/hub/spaces-gpus. The price is not in proportion to the number of GPUs.
 DOLLARS_PER_HOUR = {
@@ -77,9 +78,15 @@ def peak_memory_bytes() -> int:
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the kernel, which would fault them in again at every step."""
     if IS_GLIBC:
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def give_back_large_blocks() -> None:
+    """Slower than keeping them, but no holes are left between small blocks."""
+    if IS_GLIBC:
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 2**16)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
 def release_freed_memory() -> None:
