@@ -86,7 +86,8 @@ def give_back_large_blocks() -> None:
     """Slower than keeping them, but no holes are left between small blocks."""
     if IS_GLIBC:
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 2**16)
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**18)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**20)
 
 
 def release_freed_memory() -> None:
