@@ -260,7 +260,7 @@ CONTENDERS: dict[str, Callable[[Turns], None]] = {
     "transformers loop": transformers_loop,
     "transformers Trainer": transformers_trainer,
     "LitGPT": litgpt,
-    "ours, fastest precision": lambda turns: ours(turns, "fastest"),
+    "ours in bf16": lambda turns: ours(turns, "bf16"),
     "ours on text": ours_on_text,
     "baseline on text": baseline_on_text,
     "ours sampling": ours_sampling,

@@ -93,7 +93,7 @@ class ModelSettings(SharedSettings):
     device: str = hardware("auto", "auto, cpu, mps, cuda or cuda:N", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     precision: Literal["auto", "fastest", "fp32", "bf16", "fp16", "pure-bf16"] = hardware(
         "auto",
-        "auto is bf16 or else fp16 on CUDA, and fp32 elsewhere; fastest also takes bf16 on a CPU that has it; "
+        "auto is bf16 or else fp16 on CUDA, and fp32 elsewhere; fastest takes bf16 on a CPU that it speeds up; "
         "pure-bf16 holds the weights and the optimizer's state in bf16 too",
     )
     upcast_norms: bool = section("Hardware", precision="pure-bf16")(False, "Keep the norms' weights in fp32")

@@ -66,6 +66,12 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
 
 
+def is_cpu_faster_in_bf16() -> bool:
+    """Without AMX, Intel's bf16 instructions are slower than its fp32 ones."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "AMD" in str(cpu.get("cpu_name"))))
+
+
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision.endswith("bf16") and not has_bf16(device):
         raise UserError(
@@ -75,7 +81,9 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
         return DTYPES[precision]
     if device.type == "cuda":
         return torch.bfloat16 if has_bf16(device) else torch.float16
-    return torch.bfloat16 if precision == "fastest" and has_bf16(device) else torch.float32
+    return (
+        torch.bfloat16 if precision == "fastest" and device.type == "cpu" and is_cpu_faster_in_bf16() else torch.float32
+    )
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -13,6 +13,7 @@ import torch
 from openllm.models.kernels import attention
 from openllm.models.pretrained import PretrainedModel
 from openllm.system import machine
+from openllm.system.device import choose_dtype
 from openllm.training import resources
 from tests.support import fixtures
 from tests.support.absent import without
@@ -151,3 +152,17 @@ def test_doctor_finds_a_precision_that_computes_wrongly_and_one_that_crashes(cli
     assert "bf16, document-wise attention: 6 steps and their evaluations match fp32 on the CPU" in failed
     assert "no kernel image" in failed["fp32: it runs without an error"]
     assert not any(name.startswith("fp32, ") for name in failed)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True}, torch.float32),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, torch.bfloat16),
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True}, torch.bfloat16),
+        ({"cpu_name": "AMD EPYC"}, torch.float32),
+    ],
+)
+def test_the_fastest_precision_follows_the_processor(monkeypatch, cpu, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    assert choose_dtype("fastest", torch.device("cpu")) == expected
