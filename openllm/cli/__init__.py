@@ -3,7 +3,6 @@
 import os
 import sys
 
-from openllm.cli.parser import make_parser
 from openllm.messages import explain
 from openllm.messages.terminal import on_terminal
 from openllm.runs import reply
@@ -13,6 +12,8 @@ from openllm.system.guest import OWNS_PROCESS
 
 def run(arguments: list[str] | None = None) -> int:
     """Returns the exit status."""
+    from openllm.cli.parser import make_parser  # here, so that `main` restarts before it has paid for this
+
     options = vars(make_parser().parse_args(arguments))
     as_before = OWNS_PROCESS.set(True)
     try:

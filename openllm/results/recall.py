@@ -17,7 +17,7 @@ from openllm.results.scores import Score, Scores
 from openllm.tokenizers.interface import Tokenizer
 
 MOST_TERMS, MOST_TERMS_IN_WINDOW, FEWEST_CONTEXT_TOKENS, SEARCHED_WINDOWS = 200, 8, 8, 400
-RECITED_TOKENS = 50
+RECITED_TOKENS, FEWEST_DISTINCT = 50, 15
 TERM = re.compile(
     r"(?<![\w-])(?:"
     r"\w*\d[\w.:/-]*\w"  # a number, a date or a code
@@ -49,7 +49,7 @@ class Recall:
         if not self.windows:
             return {}
         hits = [found[:, 1] == 0 for found in passes.measure(model, self.windows, partial(losses_and_misses, model))]
-        scores = {"recited": Score.of_each(longest_run(own) >= RECITED_TOKENS for own in hits)}
+        scores = {"recited": Score.of_each(map(is_recited, self.windows, hits))}
         completed = [[own[term].all() for term in terms] for own, terms in zip(hits, self.terms, strict=True) if terms]
         if completed:
             scores["recall"] = Score(sums=[float(sum(it)) for it in completed], counts=list(map(len, completed)))
@@ -75,5 +75,8 @@ def terms_in(window: Window, tokenizer: Tokenizer, seen: set[str]) -> Iterator[s
             yield slice(place, place + len(ids))
 
 
-def longest_run(hits: np.ndarray) -> int:
-    return int(np.diff(np.flatnonzero(np.concatenate([[True], ~hits, [True]]))).max()) - 1
+def is_recited(window: Window, hits: np.ndarray) -> bool:
+    """Anyone can continue a rule of dashes, so the tokens must vary."""
+    targets, misses = window.targets[window.targets != IGNORED], np.flatnonzero(~hits)
+    runs = (targets[before + 1 : after] for before, after in itertools.pairwise([-1, *misses, len(hits)]))
+    return any(len(run) >= RECITED_TOKENS and len(set(run)) >= FEWEST_DISTINCT for run in runs)

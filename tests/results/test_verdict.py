@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from openllm.data.overlap import shares_found
+from openllm.data.windows import Window
 from openllm.results.changes import compare, gain_in_loss
+from openllm.results.recall import is_recited
 from openllm.results.scores import Evaluation, Score, Scorecard
 from openllm.results.verdict import Evidence, Verdict, judge
 from openllm.settings import Settings
@@ -158,3 +160,10 @@ def test_the_cards_snippet_runs(cli, job, capfd):
     snippet = Path("run/model/README.md").read_text().split("```python")[1].split("```")[0]
     exec(snippet.replace("path/to/this/folder", "run/model"), {})
     assert capfd.readouterr().out.startswith("The")
+
+
+def test_a_long_rule_of_dashes_is_no_recital():
+    varied, dashes, hits = np.arange(60), np.full(60, 7), np.arange(60) != 5
+    assert is_recited(Window(varied, varied), hits)
+    assert not is_recited(Window(varied, varied), np.arange(60) != 30)
+    assert not is_recited(Window(dashes, dashes), hits)
