@@ -21,7 +21,7 @@ DEMO: dict[str, Any] = {
     "base": "demo",
     "data": ["sample"],
     "steps": 200,
-    "learning_rate": 3e-3,
+    "learning_rate": 2e-3,
     "batch_size": 8,
     "accumulation": 1,
     "eval_every": 50,
