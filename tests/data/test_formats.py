@@ -46,6 +46,8 @@ CONTENTS = {
     "one text column.csv": table(
         ["id", "body", "date"], [(f"doc-{at}", text, "2024-01-01") for at, text in NUMBERED], ";", above="Notes\n"
     ),
+    "fenced.csv": table(["id", "body"], NUMBERED, above="```csv\n") + "```\n\n",
+    "fenced.jsonl": f"```json\n{json_lines()}```",
     "plain.jsonl": json_lines(),
     "key.JSONL": json_lines("Text "),
     "other key.ndjson": "\n" + json_lines("body").replace("\n", "\n\n"),

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ DELIMITED = (".csv", ".tsv")
 TABLES = (*JSON_LINES, *DELIMITED, ".json", ".parquet", ".arrow", ".feather")
 DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 ARROW_FILE_MARK = b"ARROW1"
+FENCE = re.compile(r"```\w*\s*")
 
 
 def as_row(value: Any) -> dict[str, Any]:
@@ -151,13 +153,29 @@ def arrow_rows(file: DataFile, reading: Reading) -> Iterator[Row]:
         yield from enumerate((row for batch in batches for row in batch.select(columns).to_pylist()), 1)
 
 
+def without_fence(lines: Iterator[str]) -> Iterator[str]:
+    """A table that was copied from a chat or a README may stand between Markdown's fences."""
+    first = list(itertools.islice(lines, 1))
+    if not any(map(FENCE.fullmatch, first)):
+        yield from itertools.chain(first, lines)
+        return
+    yield ""  # so that the lines keep their numbers
+    ending: list[str] = []
+    for line in lines:
+        ending.append(line)
+        if line.strip() not in ("```", ""):
+            yield from ending
+            ending.clear()
+
+
 def read_table(file: DataFile, suffix: str, reading: Reading, skipped: Counter[str]) -> Iterator[Passage]:
     """`suffix` names the format, which may not be the one that the file's name gives."""
     codec = reading.settings.codec
+    lines = file.lines(codec) if reading.settings.is_as_first_release else without_fence(file.lines(codec))
     if suffix in JSON_LINES:
-        unit, rows = Message("line"), json_lines_rows(file.name, file.lines(codec))
+        unit, rows = Message("line"), json_lines_rows(file.name, lines)
     elif suffix in DELIMITED:
-        unit, rows = Message("line"), delimited_rows(file.name, file.lines(codec), reading.columns, skipped)
+        unit, rows = Message("line"), delimited_rows(file.name, lines, reading.columns, skipped)
     elif suffix == ".json":
         unit, rows = Message("row"), json_rows(file.name, file.text(codec), reading.columns)
     elif suffix == ".parquet":
