@@ -17,9 +17,10 @@ import transformers
 import openllm
 from openllm.settings import Settings
 from openllm.settings.files import settings_from
+from openllm.system.guest import OUR_THREAD
 from openllm.training.learner import Learner
 from tests.support import fixtures
-from tests.support.commands import die_at, losses, read
+from tests.support.commands import die_at, losses, read, wait_for
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -60,6 +61,22 @@ def test_an_interrupt_stops_a_run_cleanly_and_a_thread_can_train(short, monkeypa
     stopped = openllm.train(**short)
     assert (results[0].status, stopped.status, stopped.figures["current_step"]) == ("Completed", "Stopped", 1)
     assert (stopped.model / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("refusals", [0, 99])
+def test_a_second_interrupt_leaves_no_upload_going(short, alice, monkeypatch, refusals):
+    def step(learner, *rest, real=Learner.step):
+        if learner.steps_done == 0:
+            alice.fail("/commit/", 403, refusals)
+        if learner.steps_done == 3:
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        return real(learner, *rest)
+
+    monkeypatch.setattr(Learner, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        openllm.train(**short, push_to="alice/model", save_every=1)
+    wait_for(lambda: OUR_THREAD not in [thread.name for thread in threading.enumerate()], seconds=20)
 
 
 def test_importing_loads_nothing_heavy():

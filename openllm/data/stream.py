@@ -14,7 +14,7 @@ from openllm.data.passages import Passage
 from openllm.data.sources import Source
 from openllm.data.windows import Pack, count_scored
 from openllm.messages import UserError
-from openllm.system.guest import READER_THREAD
+from openllm.system.guest import OUR_THREAD
 
 BLOCK_CHARACTERS = 2**19  # stored positions depend on this and on the order below: a change needs a new format version
 
@@ -171,7 +171,7 @@ class Batches:
                 future.set_exception(error)
 
         # Not an executor, whose threads would keep a stopped run alive for as long as the Hub is down.
-        threading.Thread(target=prepare, name=READER_THREAD, daemon=True).start()
+        threading.Thread(target=prepare, name=OUR_THREAD, daemon=True).start()
         return future
 
     def _mix_step(self) -> Step:

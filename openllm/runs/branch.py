@@ -19,6 +19,7 @@ from openllm.messages import Message, UserError, tell, warn
 from openllm.runs.folder import RECORD, Record, Run, State
 from openllm.settings import Settings
 from openllm.settings.stored import as_stored
+from openllm.system.guest import OUR_THREAD
 from openllm.system.storage import json_bytes
 
 BRANCH = "checkpoints"
@@ -126,9 +127,9 @@ class Uploader:
         self.budget, self.has_told_of_budget = Budget(repo_id, model_bytes), False
         self.pending: Path | None = None
         self.sending: Path | None = None
-        self.closing = threading.Event()
+        self.closing, self.is_abandoned = threading.Event(), False
         self.changed = threading.Condition()
-        self.thread = threading.Thread(target=self._work, daemon=True)
+        self.thread = threading.Thread(target=self._work, name=OUR_THREAD, daemon=True)
         self.thread.start()
 
     def offer(self, checkpoint: Path) -> None:
@@ -141,6 +142,11 @@ class Uploader:
         self.hurry()
         self.thread.join()
 
+    def abandon(self) -> None:
+        """Begin no other upload, and do not wait for one that is under way."""
+        self.is_abandoned = True
+        self.hurry()
+
     def hurry(self) -> None:
         with self.changed:
             self.closing.set()
@@ -150,7 +156,7 @@ class Uploader:
         while True:
             with self.changed:
                 self.changed.wait_for(lambda: self.pending or self.closing.is_set())
-                self.sending, self.pending = self.pending, None
+                self.sending, self.pending = None if self.is_abandoned else self.pending, None
             if self.sending is None:
                 return
             started, last_chance = time.monotonic(), self.closing.is_set()

@@ -14,7 +14,7 @@ from openllm.messages import UserError, explain
 from openllm.messages.terminal import on_terminal
 from openllm.system import machine
 
-READER_THREAD, THREAD_SECONDS = "openllm reader", 2
+OUR_THREAD, THREAD_SECONDS = "openllm", 2
 ONE_AT_A_TIME = threading.RLock()  # threads share torch's random numbers, and the log
 OWNS_PROCESS = ContextVar("owns_process", default=False)  # as the command line does
 
@@ -35,7 +35,7 @@ def as_guest() -> Iterator[None]:
                 logger.setLevel(level)
             deadline = time.monotonic() + THREAD_SECONDS
             for thread in set(threading.enumerate()) - threads:
-                if thread.name == READER_THREAD:
+                if thread.name == OUR_THREAD:
                     thread.join(max(0, deadline - time.monotonic()))
             machine.release_freed_memory()
 

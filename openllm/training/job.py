@@ -54,6 +54,9 @@ def run_job(
         except Exception:
             saver.finish_uploads()
             raise
+        finally:
+            if saver.uploader:  # after a second Ctrl-C, a notebook's process lives on
+                saver.uploader.abandon()
 
 
 def get_ready(
