@@ -32,7 +32,8 @@ def as_guest() -> Iterator[None]:
             raise UserError(message) from error
         finally:
             for logger, level in levels.items():
-                logger.setLevel(level)
+                if logger.level != level:  # each call visits every logger
+                    logger.setLevel(level)
             deadline = time.monotonic() + THREAD_SECONDS
             for thread in set(threading.enumerate()) - threads:
                 if thread.name == OUR_THREAD:

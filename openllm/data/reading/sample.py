@@ -4,6 +4,7 @@ import ast
 import io
 import sysconfig
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import orjson
@@ -18,6 +19,7 @@ def reference_manual() -> list[str]:
     return list(topics.values())
 
 
+@cache
 def library_docstrings() -> list[str]:
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-p]*.py"))
     nodes = (node for path in modules for node in ast.walk(ast.parse(path.read_bytes())))
