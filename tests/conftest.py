@@ -123,6 +123,11 @@ def job(base, notes):
 
 
 @pytest.fixture
+def brief_samples(monkeypatch):
+    fixtures.shorten_samples(monkeypatch)
+
+
+@pytest.fixture
 def reference():
     if not os.environ.get("OPENLLM_REFERENCE_DIR"):
         pytest.skip("OPENLLM_REFERENCE_DIR is not set")

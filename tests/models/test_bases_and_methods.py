@@ -18,6 +18,7 @@ from openllm.settings import Settings
 from tests.support import fixtures
 from tests.support.commands import losses, read
 
+pytestmark = pytest.mark.usefixtures("brief_samples")
 PAIRS = ("--prompt-column", "q", "--response-column", "a")
 
 

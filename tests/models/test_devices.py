@@ -37,6 +37,7 @@ def curve(run):
     return [line.get("loss", line.get("eval_loss")) for line in metrics(run)]
 
 
+@pytest.mark.usefixtures("brief_samples")
 @pytest.mark.parametrize("kind", PRECISIONS)
 def test_steps_evaluation_sampling_saving_and_merging_follow_the_cpu(cli, job, families, notes_text, tmp_path, kind):
     fixtures.write_rows(tmp_path / "held.jsonl", notes_text[:6])

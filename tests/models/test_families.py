@@ -15,6 +15,7 @@ from openllm.settings import Settings
 from tests.support import fixtures, tiny_models
 from tests.support.commands import metrics, train_twice
 
+pytestmark = pytest.mark.usefixtures("brief_samples")
 CAUSAL = ["llama", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "neox", "mixtral", "qwen3-moe", "mamba"]
 HELD_OUT = fixtures.manual_paragraphs()[700:706]
 SHORT = ("--steps", 4, "--eval-every", 2, "--accumulation", 1, "--seq-len", 32, "--max-documents", 60)

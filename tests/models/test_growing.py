@@ -17,6 +17,7 @@ from openllm.training.assembly import assemble
 from tests.support import fixtures, tiny_models
 from tests.support.commands import metrics, read, train_twice
 
+pytestmark = pytest.mark.usefixtures("brief_samples")
 HELD_OUT = fixtures.manual_paragraphs()[700:712]
 WORDS = ["мороз", "солнце", "день", "чудесный", "дремлешь", "друг", "прелестный", "пора", "красавица", "проснись"]
 

@@ -22,6 +22,7 @@ from openllm.runs.folder import Run
 from tests.support import fixtures
 from tests.support.commands import die_at, train_twice
 
+pytestmark = pytest.mark.usefixtures("brief_samples")
 COLOURS = ("red", "blue", "green")
 
 

@@ -210,3 +210,10 @@ def plain_loss(folder, texts, context=CONTEXT):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row if isinstance(row, dict) else {"text": row}) + "\n" for row in rows))
     return path
+
+
+def shorten_samples(monkeypatch):
+    """A random model never ends a reply, so in a run of a few steps its samples would take most of the time."""
+    monkeypatch.setattr("openllm.models.own_text.ROWS", 4)
+    monkeypatch.setattr("openllm.training.evaluator.OWN_TEXT_LENGTH", 24)
+    monkeypatch.setattr("openllm.results.probes.LONGEST_REPLY", 8)

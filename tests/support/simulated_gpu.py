@@ -213,9 +213,13 @@ def main(kind, commands):
     import contextlib
     import io
 
+    import pytest
+
     from openllm import cli
+    from tests.support import fixtures
 
     plug_in(KINDS[kind])
+    fixtures.shorten_samples(pytest.MonkeyPatch())
     results = []
     for arguments in commands:
         FlashAttention.calls = 0

@@ -16,6 +16,7 @@ from openllm.training.optimizers.interface import BETAS, EPS, make_optimizer
 from tests.support import fixtures
 from tests.support.commands import metrics, read, train_twice
 
+pytestmark = pytest.mark.usefixtures("brief_samples")
 RATE = 1e-3
 needs_bf16 = pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="This CPU has no bf16")
 
