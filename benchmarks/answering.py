@@ -1,16 +1,20 @@
 """Whether a studied model answers people's questions, declines what it has not read, and keeps what it knew.
 
-    python -m benchmarks.answering FOLDER QUIZ [--documents 4] [--paragraphs 4] [any flag of train]
+    python -m benchmarks.answering FOLDER QUIZ [--documents 4] [--paragraphs 4] [--beside FILE] [any flag of train]
 
 With --paragraphs, the model is given only that many of each document's, and is asked about the others too. A question
 belongs to the paragraph that holds its answer and most of its words. No question here is shown to the run.
+--beside gives the run a file of written questions with the documents.
 """
 
 import argparse
+import itertools
 import json
+import math
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from openllm import cli
 from openllm.commands.models.load import load_model
@@ -18,6 +22,7 @@ from openllm.commands.models.quiz import questions_in
 from openllm.data.text.languages import ENGLISH, keywords
 from openllm.evaluation.grading import holds
 from openllm.evaluation.quiz import graded, replies_of
+from openllm.inference import sampling
 from openllm.settings import Settings
 
 GENERAL = Path(__file__).with_name("general-questions.csv")  # model-written
@@ -50,6 +55,24 @@ def outcomes(base, sets):
     return {name: graded(questions, replies_of(model, questions)) for name, questions in sets.items() if questions}
 
 
+def right_if_pressed(base, declined):
+    """How many it answers when it may not decline: with either of a decline's first two tokens banned there."""
+    model, real_pick = load_model(Settings(base=base)), sampling.pick
+    [opening], right = model.tokenizer.encode([ENGLISH.decline]), set()
+    for place in range(2):
+        places = itertools.count()
+
+        def pick(logits, *others, place=place, places=places):
+            if next(places) == place:
+                logits[:, opening[place]] = -math.inf
+            return real_pick(logits, *others)
+
+        with patch.object(sampling, "pick", pick):
+            asked = declined[: sampling.CPU_ROWS]  # one batch, so that the places are counted once
+            right |= {it.question for it in graded(asked, replies_of(model, asked)) if it.outcome == "right"}
+    return len(right) + len(declined[sampling.CPU_ROWS :])
+
+
 def tally(replies):
     return {kind: sum(it.outcome == kind for it in replies) for kind in ("right", "wrong", "declined")}
 
@@ -60,6 +83,7 @@ def main():
     parser.add_argument("quiz")
     parser.add_argument("--documents", nargs="+", help="By their places in the folder, from 1")
     parser.add_argument("--paragraphs", type=int)
+    parser.add_argument("--beside", nargs="+", default=[])
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output", type=Path, default=Path(tempfile.mkdtemp()) / "run")
     options, flags = parser.parse_known_args()
@@ -67,7 +91,7 @@ def main():
     read, unread = divided(options.folder, questions_in([options.quiz]), options.documents, options.paragraphs, copy)
     started = time.monotonic()
     if status := cli.run(
-        ["train", "--base", options.base, "--data", str(copy), "--output", str(options.output), *flags]
+        ["train", "--base", options.base, "--data", str(copy), *options.beside, "--output", str(options.output), *flags]
     ):
         raise SystemExit(status)
     minutes, figures = (time.monotonic() - started) / 60, json.loads((options.output / "status.json").read_text())
@@ -77,7 +101,9 @@ def main():
     replies = {name: [it.model_dump(exclude={"passage"}) for it in group] for name, group in after.items()}
     copy.with_suffix(".json").write_text(json.dumps(replies, indent=1))
     results = {name: tally(after[name]) for name in after.keys() - {"general"}}
+    declined = [it for it, reply in zip(read, after["read"], strict=True) if reply.outcome == "declined"]
     results |= {
+        "declined, but right if pressed": right_if_pressed(str(options.output / "model"), declined),
         "base": tally(before["read"]),
         "general that the base knew": tally(knew),
         "own score": figures.get("quiz"),

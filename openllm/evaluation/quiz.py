@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from openllm.data.batching.conversations import request_ids
+from openllm.data.batching.conversations import without_thinking
 from openllm.data.schemas.questions import Question
 from openllm.evaluation.grading import grade
 from openllm.evaluation.report import Graded
@@ -16,9 +16,9 @@ LONGEST_REPLY = 64  # tokens, beside those of the answer
 
 
 def prompt_for(model: LanguageModel, question: str) -> list[int]:
-    """Thoughts would use up the reply. A base without a chat template gets it on a line, as it is trained."""
+    """A base without a chat template gets it on a line, as it is trained."""
     if model.tokenizer.has_chat_template:
-        return request_ids(model.tokenizer, question, enable_thinking=False)
+        return without_thinking(model.tokenizer, question)
     return model.encoder().prompt_ids(f"{question}\n")
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import orjson
 import torch
 
-from openllm.data.batching.conversations import request_ids, user_opening
+from openllm.data.batching.conversations import request_ids, user_opening, without_thinking
 from openllm.data.batching.tokens import Tokens
 from openllm.inference.base_cache import BaseCache
 from openllm.inference.sampling import Sampling, ready_to_sample, rows_at_once, sample
@@ -105,7 +105,7 @@ class OwnTextSampler:
         sampling = Sampling(SHORT_QUESTION, temperature=1, top_k=100, seed=seed, vocabulary=self.vocabulary)
         written = zip(given, sample(self.model, given, sampling, stops), strict=True)
         texts = (tokenizer.decode(ids[1:] + rest).removeprefix(QUIZ_OPENING).strip() for ids, rest in written)
-        prompts = [request_ids(tokenizer, text) for text in dict.fromkeys(texts)]
+        prompts = [without_thinking(tokenizer, text) for text in dict.fromkeys(texts)]
         replies = sample(self.model, prompts, Sampling(SHORT_REPLY, vocabulary=self.vocabulary), self.stops)
         return [Tokens(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
 

@@ -7,6 +7,8 @@ import time
 from functools import partial
 from typing import NamedTuple, Self
 
+import torch
+
 from openllm.data.batching.stream import Batches
 from openllm.data.splits.eval_set import EvalSet
 from openllm.evaluation.evaluators.endings import REQUESTS
@@ -100,9 +102,10 @@ class Estimate:
 def guess_seconds(prepared: Prepared, setup: Setup, steps_done: int) -> dict[str, float]:
     """For the time left before step 1. It takes no step, so that it costs about a second and changes nothing."""
     model, plan = prepared.model, prepared.plan
-    scored = seconds_per_scored_token(prepared, setup)
-    with model.autocast():
-        forward = seconds_per_scored_token(prepared, setup)
+    scored = forward = seconds_per_scored_token(prepared, setup)
+    if model.precision != torch.float32:
+        with model.autocast():
+            forward = seconds_per_scored_token(prepared, setup)
     step = TRAINING_OVER_SCORING * forward * plan.batching.tokens / cluster.size() * (1 + SHARE * bool(plan.anchor))
     speed = Speed(step, scored, seconds_per_sampled_token(model) if setup.sampler else 0)
     seconds = Estimate(prepared, setup, speed).of_plan()

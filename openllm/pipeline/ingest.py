@@ -79,9 +79,14 @@ def check_without_weights(asked: Settings, yet_to_come: Collection[str]) -> None
             locate(name)
     if not any(name in yet_to_come for setting in DATA_SETTINGS for name in names_in(asked, setting)):
         settings = with_row_formats(asked)
-        stage_of(settings, corpus := Corpus.open(settings, settings.seq_len or DEFAULT_SEQ_LEN, True))
-        for source in corpus.sources["quiz"]:
-            questions_of(source)
+        check_data(settings, Corpus.open(settings, settings.seq_len or DEFAULT_SEQ_LEN, True))
+
+
+def check_data(settings: Settings, corpus: Corpus) -> None:
+    """For a run that starts later or elsewhere: that the data suits the stage, and that the quiz is one."""
+    stage_of(settings, corpus)
+    for source in corpus.sources["quiz"]:
+        questions_of(source)
 
 
 def pin_models(settings: Settings) -> tuple[Settings, Fingerprints]:

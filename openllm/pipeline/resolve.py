@@ -24,7 +24,7 @@ from openllm.training.objectives.interface import Objective, objective_of
 
 OPENLLM_RATE = 3e-4
 RATE_TIMES_WIDTH, LORA_FACTOR = 0.1, 5
-STUDY_FACTOR, EDITING_FACTOR, STUDY_ANCHOR = 2, 13, 4.0
+STUDY_FACTOR, EDITING_FACTOR, STUDY_ANCHOR = 2, 10, 2.0
 MEASURED_CHARACTERS = 2 * 10**6  # in larger data, the longest conversation is not looked for
 EXACT_EPOCH_BLOCKS = 20
 COMPILE_FROM_OPERATIONS = 1e17  # about five minutes of an H100; on a shorter run, compiling costs more than it saves

@@ -23,6 +23,7 @@ from openllm.runs.folder import Run
 from openllm.runs.record import Record
 from openllm.settings import Settings
 from openllm.study import store
+from openllm.study.corrections import is_correction
 from openllm.study.curriculum import Curriculum, common_words
 from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, Material, material_in, passage_of
 from openllm.study.facts import facts_in
@@ -81,10 +82,11 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
         "eval_data": corpus.sources["eval_data"] or [Source().with_parts([lambda: iter(held_out)])],
     }
     changed = [it for it in questions.held_out if it.answers[0] not in answers] if known else []
+    corrected = list(filter(is_correction, itertools.chain(*questions.facts)))
     seconds = cluster.from_main(lambda: time.monotonic() - started)  # all must work out the same number of steps
     return Studied(
         replace(inputs, corpus=replace(corpus, sources=corpus.sources | sources), stage="sft", is_studying=True),
-        Quizzes(given, as_quiz(questions.held_out), as_quiz(changed), questions.held_out_unanswered),
+        Quizzes(given, as_quiz(questions.held_out), as_quiz(changed), questions.held_out_unanswered, corrected),
         {store.SEALED_FILE: store.sealed(by_passage), KNOWN_FILE: orjson.dumps(known)},
         written.teacher,
         seconds + (0 if run else written.teacher.seconds or 0),

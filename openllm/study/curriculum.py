@@ -1,6 +1,7 @@
 """From questions to the conversations of a run: each fact many times, and never twice in the same words."""
 
 import random
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -20,11 +21,12 @@ from openllm.study.rules import rule_question
 ROUNDS = 48  # in each, a new fact is asked for once
 REHEARSALS = 6  # of a fact that the base has learned already
 OTHER_EPOCHS = 4  # over what the data holds beside documents
-RULE_SHARE, DECLINE_SHARE = 0.35, 0.15  # of a round's facts
+RULE_SHARE, DECLINE_SHARE = 0.35, 0.35  # of a round's facts
 DROPPED_WORDS, WITH_STRAY_WORD = 0.12, 0.3
 # A sentence is soon known by heart. Choosing it takes longer, and its first tokens are enough to practise that.
 OPENING_SHARE, OPENING = 0.5, 8
 FACTS_IN_PART = 256
+FEWEST_SHARING, SHARING_SHARE = 3, 0.15  # of a subject's facts, that have a word which tells none of them apart
 
 
 def common_words(tokenizer: Tokenizer) -> list[str]:
@@ -50,6 +52,19 @@ class Curriculum:
         texts = {question.passage for group in self.questions.facts for question in group}
         used = set[str]().union(*(keywords(text, language_of(text)) for text in texts))
         return [word for word in self.vocabulary if not keywords(word, language_of(word)) & used]
+
+    @cached_property
+    def topic_words(self) -> dict[str, set[str]]:
+        """By subject: its own words, and those that many of its facts share."""
+        facts: dict[str, list[set[str]]] = {}
+        for fact, *_ in self.questions.facts:
+            facts.setdefault(fact.subject, []).append(keywords(fact.answers[0], language_of(fact.passage)))
+        found = {}
+        for subject, group in facts.items():
+            counts = Counter(word for words in group for word in words)
+            fewest = max(FEWEST_SHARING, SHARING_SHARE * len(group))
+            found[subject] = keywords(subject, language_of(subject)) | {it for it in counts if counts[it] >= fewest}
+        return found
 
     def parts(self) -> list[Part]:
         starts = range(0, len(self.questions.facts), FACTS_IN_PART)
@@ -92,11 +107,11 @@ class Curriculum:
 
     def unanswered(self, like: Question, chance: random.Random) -> Question | None:
         """One that the teacher wrote without the documents, or a studied one about other things."""
-        if self.questions.unanswered and chance.random() < 0.6:
+        if self.questions.unanswered and chance.random() < 0.5:
             question = chance.choice(self.questions.unanswered)
             return Question(self.varied(wording_of(question), question.subject, chance), question.answers)
         language = language_of(like.passage)
-        subject, words = keywords(like.subject, language), wording_of(like).split()
+        subject, words = self.topic_words[like.subject], wording_of(like).split()
         is_kept = [keywords(word, language) <= subject for word in words]
         if not self.stray_words or all(is_kept) or not any(keywords(word, language) & subject for word in words):
             return None

@@ -20,11 +20,13 @@ from openllm.study.rules import rule_question
 from openllm.study.teachers.interface import Teacher
 
 ASKS, FEWEST_QUESTIONS = 7, 3  # for each fact
-UNANSWERED_ASKS = 1  # for each fact
+UNANSWERED_ASKS = 2  # for each fact
 ASKS_AT_ONCE, GPU_ASKS_AT_ONCE = 120, 960  # or the few more that finish a passage
 MOST_WORDS = 30
 QUESTION = re.compile(r"[^\n?？؟]{4,}[?？؟]")  # noqa: RUF001
-ABOUT_THE_PROMPT = re.compile(r"\b(?:text|passage|sentence|topic|answer|question|mentioned)\b", re.IGNORECASE)
+ABOUT_THE_PROMPT = re.compile(  # or about its examples
+    r"\b(?:text|passage|sentence|topic|answer|question|mentioned|Orvel|unopened)\b", re.IGNORECASE
+)
 # What people ask of any subject. A teacher that has no text would else write the same few questions.
 DETAILS = (
     "born founded died married cost built price population size height name leader school law war award record rival "
@@ -77,13 +79,15 @@ def checked(ask: Ask, reply: str) -> str | None:
     if not (found := QUESTION.search(reply)):
         return None
     text = re.sub(r"^(?:\W|Question:)*(?<![\"'¿])", "", found[0]).strip()
-    is_about_prompt = any(it.lower() not in ask.passage.text.lower() for it in ABOUT_THE_PROMPT.findall(text))
+    is_about_prompt = any(it.lower() not in ask.passage.content.lower() for it in ABOUT_THE_PROMPT.findall(text))
     if is_about_prompt or not 2 < len(words_in(text)) <= MOST_WORDS:
         return None
-    if ask.fact is None:
-        return text
-    asked = keywords(text, ask.language)
-    of_fact = asked & keywords(ask.fact.sentence, ask.language)
+    asked, subject = (keywords(it, ask.language) for it in (text, ask.passage.subject))
+    if ask.fact is None:  # declining one that names no subject would teach it to decline general questions
+        return text if asked & subject else None
+    # A teacher sees a clause's whole sentence, and often asks about another part of that.
+    is_clause = ask.fact.text != ask.fact.sentence
+    of_fact = (asked - subject if is_clause else asked) & keywords(ask.fact.text, ask.language)
     is_grounded = len(asked & keywords(ask.passage.content, ask.language)) >= len(asked) / 3
     return text if of_fact and is_grounded and not holds(text, ask.answer.text) else None
 

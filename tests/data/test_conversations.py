@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+from openllm.data.batching.conversations import without_thinking
 from openllm.data.batching.encoder import Encoder
 from openllm.data.batching.packing import IGNORED
 from openllm.data.schemas.reading import Reading
@@ -190,3 +191,18 @@ def test_a_reply_that_quotes_the_end_marker_is_scored_whole():
         {"messages": [USER, REPLY | {"content": "It ends in <|eot|> here."}]}, TEMPLATES["llama 3"]
     )
     assert scored == "It ends in <|eot|> here.<|eot|>"
+
+
+OPENINGS = {
+    "has a switch": "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
+    "always thinks": "<think>\n{{ '' }}",
+    "never thinks": "",
+}
+
+
+@pytest.mark.parametrize("kind", OPENINGS)
+def test_a_reply_begins_after_any_thought(families, kind):
+    tokenizer = AutoTokenizer(locate(str(families("llama"))), trust_remote_code=False)
+    tokenizer.inner.chat_template = "{{ messages[0].content }} Reply:" + OPENINGS[kind]
+    thought = "" if kind == "never thinks" else "<think></think>"
+    assert tokenizer.decode(without_thinking(tokenizer, "Why?")).replace("\n", "") == f"Why? Reply:{thought}"

@@ -40,7 +40,9 @@ def address(monkeypatch):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(request | {"key": self.headers["Authorization"], "path": self.path})
             fields = dict(line.split(": ", 1) for line in request["messages"][-1]["content"].splitlines())
-            words = fields.get("Text", f"unknown {fields.get('Word')} matter").replace(fields.get("Answer", "~"), "")
+            words = fields.get("Text", f"{fields.get('Word')} matter in {fields['Topic']}").replace(
+                fields.get("Answer", "~"), ""
+            )
             reply = {"choices": [{"message": {"content": f"Tell me: {words.rstrip('.')}?"}}]}
             status, body = server.script(request) or (200, json.dumps(reply))
             self.send_response(status)

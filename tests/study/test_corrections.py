@@ -40,3 +40,10 @@ def test_the_last_correction_of_a_question_is_its_only_answer_and_is_studied_in_
     assert (answers.count("Bo"), answers.count("Ida")) == (0, curriculum.ROUNDS)
     assert answers.count("I do not know.") == curriculum.ROUNDS and (asked, "Ida") in pairs
     assert all(len(question.split()) > 2 for question, answer in pairs if answer == "Ida")
+
+
+def test_the_verdict_says_whether_a_correction_took(cli, chat_base, documents):
+    save("changes.jsonl", [correction("Who sells the fish?", "Ida")])
+    flags = ("--data", documents, "changes.jsonl", "--teacher", "none", "--anchor", 0, "--steps", 1)
+    status = cli("train", "--base", chat_base, *flags, "--output", "run")
+    assert status["corrected_quiz"] == 0 and "Of 1 that you corrected, and it studied, it answers 0" in cli.err

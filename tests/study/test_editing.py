@@ -66,6 +66,18 @@ def test_only_output_matrices_train_and_a_kill_changes_nothing(cli, chat_base, d
     assert changed == {name for name in names if "down_proj" in name}
 
 
+def test_the_last_steps_take_back_a_part_of_the_change(cli, chat_base, documents, monkeypatch):
+    flags = ("--base", chat_base, "--data", documents, "--teacher", "none", "--steps", 4)
+    cli("train", *flags, "--output", "run")
+    kept = editing.KEPT_SHARE
+    monkeypatch.setattr(editing, "KEPT_SHARE", 1)
+    cli("train", *flags, "--output", "whole")
+    base, ours, whole = (load_file(f"{it}/model.safetensors") for it in (chat_base, "run/model", "whole/model"))
+    for name in base:
+        assert torch.allclose(ours[name] - base[name], kept * (whole[name] - base[name]), atol=1e-6)
+    assert kept < 1 and any(not torch.equal(ours[name], base[name]) for name in base)
+
+
 def test_another_optimizer_trains_every_weight(cli, chat_base, documents):
     flags = ("--base", chat_base, "--data", documents, "--teacher", "none", "--steps", 2)
     cli("train", *flags, "--optimizer", "adamw", "--output", "run")

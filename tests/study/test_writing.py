@@ -195,3 +195,22 @@ def test_a_line_that_lost_its_answer_is_named():
 def test_a_rule_leaves_out_its_answer_and_not_a_figure_that_ends_in_it():
     question = rule_question("Pier 15 takes 5 boats", Answer("5", NAME), OTHER, random.Random(0))
     assert "5" not in words_in(question) and "boats" in question
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_kept"),
+    [("Who founded the shop?", True), ("Who founded Amazon?", False), ("Which shop lies at Lake Orvel?", False)],
+)
+def test_a_question_to_decline_names_the_subject_and_not_the_teachers_examples(reply, is_kept):
+    ask = next(it for it in asks_of(list(passages_in("a.md", SHOP))[-1]) if it.fact is None)
+    assert bool(checked(ask, reply)) == is_kept
+
+
+def test_a_clause_gets_no_question_on_another_part_of_its_sentence():
+    opening = "The shop sends its heavy desks and tall lamps by barge to each of the seven towns along the river"
+    [passage] = passages_in(
+        "shop.md", f"{opening}, although the drivers of the vans have asked for that work for years."
+    )
+    ask = [it for it in asks_of(passage) if it.fact][-1]._replace(answer=Answer("years", NAME))
+    assert ask.fact.text.startswith("although") and checked(ask, "How long have the shop's drivers asked?")
+    assert not checked(ask, "How does the shop send its desks?")

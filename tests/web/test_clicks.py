@@ -56,6 +56,17 @@ def test_continuing_drops_the_stage_and_a_deleted_run_cannot_be_started_from(cli
     assert "“Base model” is from a run that is not here any more" in visitor.click("start") and not Run.all()
 
 
+def test_taking_a_runs_settings_keeps_the_files_and_the_edits_on_the_form(cli, job, brief_samples):
+    cli("train", *job, "--steps", 1, "--output", "runs/first")
+    visitor = Visitor()
+    visitor.upload("notes.txt", "Some words.")
+    visitor.change({"form/edits/abc": "Other words."})
+    before = visitor.form
+    visitor.click("reuse", run="first")
+    assert (visitor.form.uploads, visitor.form.edits) == (before.uploads, {"abc": "Other words."})
+    assert visitor.form.values["steps"] == "1"
+
+
 def test_a_repo_of_someone_else_is_not_promised(alice):
     alice.orgs |= {"acme": {"alice": "write"}, "library": {"alice": "read"}}
     visitor = Visitor()

@@ -69,7 +69,7 @@ def test_a_folder_is_studied_as_corrected_and_a_wrong_reply_makes_an_update(serv
     expect(button(page, "Restore Dogs on the pier must wear a red collar.")).to_be_focused()
     assert {"questions.jsonl", "quiz.csv"} <= set(shown_command(page))
 
-    click(page, "Start")
+    button(page, "Start").dblclick(delay=200)  # which must not queue a second run
     reaches(page, "Completed")
     [run] = runs()
     questions = studied(run)

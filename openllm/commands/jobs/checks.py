@@ -14,12 +14,12 @@ from openllm.commands.inspect import CHARACTERS_PER_TOKEN
 from openllm.commands.jobs.quote import seconds_to_study
 from openllm.data.corpus import Corpus, with_row_formats
 from openllm.data.sources.copies import files_to_keep
-from openllm.data.sources.source import is_local, questions_of
+from openllm.data.sources.source import is_local
 from openllm.hub.jobs import Flavor
 from openllm.hub.model_files import ADAPTER_CONFIG, WEIGHT_FILES, ModelFiles, locate, locate_base_of
 from openllm.messages import UsageError, UserError, warn, wording
 from openllm.models.load import load_encoder
-from openllm.pipeline.ingest import check_fits_context, pin_models, stage_of
+from openllm.pipeline.ingest import check_data, check_fits_context, pin_models
 from openllm.runs import hosting
 from openllm.runs.fingerprints import Fingerprints, check_unchanged
 from openllm.runs.record import Record
@@ -65,9 +65,7 @@ def checked(asked: Settings, flavor: Flavor, record: Record, earlier: Fingerprin
         check_memory(settings, flavor, weights)
         pack_length, can_chat = min(pack_length, encoder.length), encoder.tokenizer.has_chat_template
     corpus = Corpus.open(settings, record.pack_length or pack_length, record.adapts_split)
-    stage_of(settings, corpus)
-    for source in corpus.sources["quiz"]:
-        questions_of(source)
+    check_data(settings, corpus)
     check_unchanged(earlier, fingerprints := corpus.fingerprints() | fingerprints)
     corpus.report()
     settings = settings.but(**corpus.pinned_names())

@@ -16,8 +16,15 @@ def template_ids(tokenizer: Tokenizer, turns: list[Turn], options: Mapping[str, 
     return tokenizer.encode([tokenizer.render(turns, options, opens_reply)], parses_markers=True)[0]
 
 
-def request_ids(tokenizer: Tokenizer, request: str, **options: Any) -> list[int]:
-    return template_ids(tokenizer, [{"role": "user", "content": request}], options, opens_reply=True)
+def request_ids(tokenizer: Tokenizer, request: str) -> list[int]:
+    return template_ids(tokenizer, [{"role": "user", "content": request}], {}, opens_reply=True)
+
+
+def without_thinking(tokenizer: Tokenizer, request: str) -> list[int]:
+    """A model that thinks first would spend all its tokens on that. Some templates open a thought whatever is asked."""
+    text = tokenizer.render([{"role": "user", "content": request}], {"enable_thinking": False}, opens_reply=True)
+    closing = "\n</think>\n\n" if text.rstrip().endswith("<think>") else ""
+    return tokenizer.encode([text + closing], parses_markers=True)[0]
 
 
 def user_opening(tokenizer: Tokenizer) -> list[int]:

@@ -1,12 +1,12 @@
 """Whether a chat model's replies still end by themselves."""
 
+from openllm.data.batching.conversations import without_thinking
 from openllm.evaluation.evaluators.interface import Evaluator
 from openllm.evaluation.report import Measure
 from openllm.evaluation.scores import Score, Scores
 from openllm.inference.sampling import Sampling, replies_to
 from openllm.messages import Message
 from openllm.models.interface import LanguageModel
-from openllm.tokenizers.interface import Tokenizer
 
 # Each has a short answer, so no reply should run on. Fewer could not tell a fall of 15 points from noise.
 REQUESTS = (
@@ -76,13 +76,6 @@ REQUESTS = (
     "What do plants need to grow? Name one thing.",
 )
 LONGEST_REPLY = 96
-
-
-def without_thinking(tokenizer: Tokenizer, request: str) -> list[int]:
-    """A model that thinks first would spend all its tokens on that. Some templates open a thought whatever is asked."""
-    text = tokenizer.render([{"role": "user", "content": request}], {"enable_thinking": False}, opens_reply=True)
-    closing = "\n</think>\n\n" if text.rstrip().endswith("<think>") else ""
-    return tokenizer.encode([text + closing], parses_markers=True)[0]
 
 
 class Endings(Evaluator):

@@ -35,12 +35,13 @@ class Task(Protocol):
 
 
 class Quizzes(NamedTuple):
-    """The questions that a run is asked, none of which it trains on."""
+    """The questions that a run is asked. It trains on none but the corrected ones."""
 
     given: Sequence[Question] = ()  # by the user
     held_out: Sequence[Question] = ()  # on the facts that it studies, in other words
     changed: Sequence[Question] = ()  # those of them that are new in an update
     unanswered: Sequence[Question] = ()  # by the documents, so that it should decline
+    corrected: Sequence[Question] = ()  # by a person, who wants to know whether that took
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -27,6 +27,13 @@ def aside(name: str, before: Score, after: Score) -> Message:
             right=right,
             base=base,
         )
+    if name == "corrected_quiz":
+        return Message(
+            "Of {count:,} that you corrected, and it studied, it answers {right:,} as you did; the base {base:,}.",
+            count=count,
+            right=right,
+            base=base,
+        )
     kind = Message("the facts that are new since the base") if name == "changed_quiz" else Message("the documents")
     return Message(
         "Of {count:,} held-out questions on {kind}, it answers {right:,}; the base {base:,}.",
@@ -51,7 +58,7 @@ def reported(quizzes: Quizzes) -> dict[str, Sequence[Question]]:
     own = quizzes.held_out[validation_count(len(quizzes.held_out)) :] or quizzes.held_out
     sets = {"quiz": quizzes.given, "own_quiz": own} if quizzes.given else {"quiz": own}
     unanswered = [it._replace(answers=()) for it in quizzes.unanswered]  # else a decline would be the right answer
-    return sets | {"changed_quiz": quizzes.changed, "declined_unknown": unanswered}
+    return sets | {"changed_quiz": quizzes.changed, "corrected_quiz": quizzes.corrected, "declined_unknown": unanswered}
 
 
 def ask(model: LanguageModel, sets: dict[str, Sequence[Question]], memory: dict[Any, Any]) -> dict[str, list[Graded]]:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from openllm.data.batching.packing import Example, Pack, Window, count_scored, pack, rows_of, windows_in
 from openllm.data.batching.stream import Step
-from openllm.data.batching.tokens import Tokens, shared_start
+from openllm.data.batching.tokens import Tokens
 from openllm.inference import own_text
 from openllm.inference.own_text import OwnTextSampler
 from openllm.inference.sampling import ready_to_sample
@@ -28,7 +28,7 @@ from openllm.messages.phases import counted, part, phase
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.loss import TokenLoss
 from openllm.models.kernels.matmul import Linear
-from openllm.models.methods.editing import measuring_inputs
+from openllm.models.methods.editing import Retreat, measuring_inputs
 from openllm.models.output import OutputLayer
 from openllm.settings import Batching
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
@@ -83,6 +83,7 @@ class Anchored(Objective):
         is_head_trained = self.model.output().fuses and self.model.head().weight.requires_grad
         self.is_replay = not self.model.output().fuses or (is_head_trained and not has_room_for_head)
         self.pool: list[Window] = []
+        self.retreat: Retreat | None = None
 
     def updates(self, step: Step, steps_done: int) -> Iterator[Update]:
         new_tokens = sum(example.size for examples in step.packs for example in examples)
@@ -101,6 +102,8 @@ class Anchored(Objective):
         term = Term("anchor_loss", packs, share, SHARE * (min(1, self.weight) if self.is_replay else self.weight))
         for update in self.inner.updates(step, steps_done):
             yield update._replace(terms=[*update.terms, term])
+        if self.retreat:
+            self.retreat.after_step(steps_done)
 
     def drawn(self, steps_done: int, count: int) -> list[Window]:
         """The pool is gone through again and again, each time in another order."""
@@ -116,6 +119,7 @@ class Anchored(Objective):
     def look_ahead(self, ahead: Ahead) -> None:
         self.inner.look_ahead(ahead)
         batching, steps, artifacts = ahead.batching, ahead.steps, ahead.artifacts
+        self.retreat = Retreat(self.model, steps)
         with phase("anchor"):
             if POOL_FILE not in artifacts:
                 with part(0, SAMPLING_SHARE):
@@ -159,9 +163,8 @@ class Anchored(Objective):
     def take_pool(self, pool: list[Tokens], batching: Batching) -> None:
         encoder = self.model.encoder(length=batching.pack_length)
         # A question is the model's own too, and a template's words cost little.
-        # Around a short question, though, the system prompt would be most of it.
-        opening = self.sampler.opening if self.sampler.asks_for_facts else []
-        starts = [max(1, shared_start(opening, it.given)) for it in pool]
+        # Around a short question, though, they would outweigh the reply.
+        starts = [len(it.given) if self.sampler.asks_for_facts else 1 for it in pool]
         self.pool = [
             encoder.windows(Tokens(it.given[:start], it.given[start:] + it.scored))[0]
             for it, start in zip(pool, starts, strict=True)

@@ -57,7 +57,6 @@ class Update:
                 data=names.of_data(self.view.settings.data),
             ),
             count and Message("{count:,} corrected {count:question leaves|questions leave} the quiz.", count=count),
-            Message("Its verdict does not test the corrections, so ask them again afterwards."),
             machine.on_paid_hardware() and Message("The Space bills until you pause it, and a pause wipes its disk."),
             self.view.status.get("flavor") and Message("It runs on this machine, and not on a rented one."),
         )

@@ -54,6 +54,14 @@ def test_the_aim_picks_the_base_and_holds_only_for_documents(visitor, monkeypatc
     assert visitor.setup().settings == Settings()
 
 
+def test_a_teacher_is_left_out_when_the_aim_is_to_write(visitor):
+    visitor.upload("rules.md", RULES)
+    visitor.change({"form/values/teacher": "none"})
+    assert visitor.setup().settings.teacher == "none" and "The questions that it will study" in visitor.text()
+    visitor.change({"form/values/study": "off"})
+    assert visitor.setup().settings.teacher == "auto" and "The questions that it will study" not in visitor.text()
+
+
 def test_a_gpu_gets_the_largest_base_that_it_holds():
     names = [suggested_base("answer", Hardware(True, size * 10**9)).name.split("/")[1] for size in (2, 8, 15, 80)]
     assert names == ["SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct", "Qwen3-0.6B", "Qwen3-0.6B"]
