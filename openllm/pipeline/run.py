@@ -133,7 +133,7 @@ def conclude(
         lifecycle.end(run, "stopped", "Stopped", message := sentences(result.verdict.headline, place), published=False)
     else:
         early = Message(
-            "Ended early at step {steps:,}, as the held-out loss had stopped falling; a larger --patience goes on.",
+            "Ended early at step {steps:,}, as its scores had stopped improving; a larger --patience goes on.",
             steps=trained.steps,
         )
         is_early = trained.steps < (result.total_steps or 0)

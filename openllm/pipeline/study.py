@@ -28,7 +28,7 @@ from openllm.study.curriculum import Curriculum, common_words
 from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, Material, material_in, passage_of
 from openllm.study.facts import facts_in
 from openllm.study.questions import Written, questions_for
-from openllm.study.quiz_set import Divided, asks_any_of, divide
+from openllm.study.quiz_set import Divided, asks_any_of, divide, with_corrections
 from openllm.study.teachers.choice import Choice
 from openllm.system import cluster
 
@@ -87,7 +87,7 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
     return Studied(
         replace(inputs, corpus=replace(corpus, sources=corpus.sources | sources), stage="sft", is_studying=True),
         Quizzes(given, as_quiz(questions.held_out), as_quiz(changed), questions.held_out_unanswered, corrected),
-        {store.SEALED_FILE: store.sealed(by_passage), KNOWN_FILE: orjson.dumps(known)},
+        {store.SEALED_FILE: store.sealed(with_corrections(by_passage)), KNOWN_FILE: orjson.dumps(known)},
         written.teacher,
         seconds + (0 if run else written.teacher.seconds or 0),
     )

@@ -1,7 +1,8 @@
 """From questions to the conversations of a run: each fact many times, and never twice in the same words."""
 
+import itertools
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -54,17 +55,22 @@ class Curriculum:
         return [word for word in self.vocabulary if not keywords(word, language_of(word)) & used]
 
     @cached_property
-    def topic_words(self) -> dict[str, set[str]]:
-        """By subject: its own words, and those that many of its facts share."""
-        facts: dict[str, list[set[str]]] = {}
-        for fact, *_ in self.questions.facts:
-            facts.setdefault(fact.subject, []).append(keywords(fact.answers[0], language_of(fact.passage)))
-        found = {}
-        for subject, group in facts.items():
-            counts = Counter(word for words in group for word in words)
-            fewest = max(FEWEST_SHARING, SHARING_SHARE * len(group))
-            found[subject] = keywords(subject, language_of(subject)) | {it for it in counts if counts[it] >= fewest}
+    def facts_with(self) -> dict[tuple[str, str], set[int]]:
+        """By subject and keyword. All of a subject's have the empty one."""
+        found = defaultdict(set)
+        for at, (fact, *_) in enumerate(self.questions.facts):
+            for word in ("", *keywords(fact.answers[0], language_of(fact.passage))):
+                found[fact.subject, word].add(at)
         return found
+
+    def topic_of(self, question: Question) -> set[str]:
+        """Its subject's keywords, and its own that many facts share, unless those together single out a few."""
+        language, facts = language_of(question.passage), self.facts_with
+        subject = keywords(question.subject, language)
+        fewest = max(FEWEST_SHARING, SHARING_SHARE * len(facts[question.subject, ""]))
+        having = {word: facts[question.subject, word] for word in keywords(question.text, language) - subject}
+        shared = {word: found for word, found in having.items() if len(found) >= fewest}
+        return subject | shared.keys() if shared and len(set.intersection(*shared.values())) >= fewest else subject
 
     def parts(self) -> list[Part]:
         starts = range(0, len(self.questions.facts), FACTS_IN_PART)
@@ -87,7 +93,7 @@ class Curriculum:
 
     def reworded(self, question: Question, chance: random.Random) -> str:
         """People use other words than a teacher, leave some out, and often do not name the subject."""
-        is_by_rule = chance.random() < RULE_SHARE and not is_correction(question)  # whose answer may be one word
+        is_by_rule = chance.random() < RULE_SHARE and bool(question.asked_for)  # a correction may be one word
         text = self.by_rule(question, chance) if is_by_rule else wording_of(question)
         return self.varied(text, question.subject, chance)
 
@@ -111,9 +117,10 @@ class Curriculum:
             question = chance.choice(self.questions.unanswered)
             return Question(self.varied(wording_of(question), question.subject, chance), question.answers)
         language = language_of(like.passage)
-        subject, words = self.topic_words[like.subject], wording_of(like).split()
-        is_kept = [keywords(word, language) <= subject for word in words]
-        if not self.stray_words or all(is_kept) or not any(keywords(word, language) & subject for word in words):
+        topic, words = self.topic_of(like), wording_of(like).split()
+        is_kept = [keywords(word, language) <= topic for word in words]
+        names_topic = any(keywords(word, language) for word in itertools.compress(words, is_kept))
+        if not self.stray_words or all(is_kept) or not names_topic:
             return None
         swapped = (word if kept else chance.choice(self.stray_words) for word, kept in zip(words, is_kept, strict=True))
         return Question(" ".join(swapped).rstrip("?") + "?", (language.decline,))

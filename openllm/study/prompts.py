@@ -15,6 +15,7 @@ WONDER_EXAMPLES = {
     "Topic: Lake Orvel\nWord: bridge": "In what year was the first bridge over Lake Orvel built?",
     "Topic: Returns policy\nWord: manager": "Which manager approves late refunds?",
 }
+OF_EXAMPLES = ("Orvel", "unopened")  # words that a small teacher copies into its questions
 
 
 def conversation(instruction: str, examples: dict[str, str], request: str, language: Language) -> list[Turn]:

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -37,6 +37,11 @@ def wording_of(question: Question) -> str:
 def spelling_of(question: Question) -> str:
     """The same for two that differ only in case, punctuation or the subject before them."""
     return " ".join(tokens_of(wording_of(question)))
+
+
+def spellings_of(question: Question) -> set[str]:
+    """With its subject before it, and without."""
+    return {spelling_of(question), spelling_of(Question(question.text, ()))}
 
 
 def asks_any_of(quiz: list[Question]) -> Callable[[Passage], bool]:
@@ -79,11 +84,25 @@ def as_corrected(questions: Iterable[Question]) -> list[Question]:
             kept.setdefault((question.passage, question.text), {})[question] = None
 
     def is_replaced(question: Question) -> bool:
-        return bool(corrections) and bool(
-            {spelling_of(question), spelling_of(Question(question.text, ()))} & corrections.keys()
-        )
+        return bool(corrections and spellings_of(question) & corrections.keys())
 
     return [*itertools.filterfalse(is_replaced, itertools.chain(*kept.values())), *corrections.values()]
+
+
+def with_corrections(by_passage: dict[str, list[Question]]) -> dict[str, list[Question]]:
+    """As an update inherits them: each correction joins the questions on the passage that it is likeliest about."""
+    groups = {key: group for key, group in by_passage.items() if group and not is_correction(group[0])}
+    corrections = list(filter(is_correction, as_corrected(itertools.chain(*by_passage.values()))))
+    for corrected in corrections if groups else []:
+        changes: dict[str, Any] = {"answers": corrected.answers, "asked_for": ""}
+        asking = {it for group in groups.values() for it in group if spelling_of(corrected) in spellings_of(it)}
+        groups = {key: [it._replace(**changes) if it in asking else it for it in own] for key, own in groups.items()}
+        if not asking:
+            words = keywords(corrected.passage, language := language_of(corrected.passage))
+            shared = {key: len(words & keywords(group[0].passage, language)) for key, group in groups.items()}
+            nearest = groups[max(shared, key=shared.__getitem__)]
+            nearest.append(nearest[0]._replace(text=corrected.text, **changes))
+    return by_passage | groups
 
 
 def least_alike(group: list[Question]) -> Question | None:

@@ -24,8 +24,8 @@ UNANSWERED_ASKS = 2  # for each fact
 ASKS_AT_ONCE, GPU_ASKS_AT_ONCE = 120, 960  # or the few more that finish a passage
 MOST_WORDS = 30
 QUESTION = re.compile(r"[^\n?？؟]{4,}[?？؟]")  # noqa: RUF001
-ABOUT_THE_PROMPT = re.compile(  # or about its examples
-    r"\b(?:text|passage|sentence|topic|answer|question|mentioned|Orvel|unopened)\b", re.IGNORECASE
+ABOUT_THE_PROMPT = re.compile(
+    rf"\b(?:text|passage|sentence|topic|answer|question|mentioned)\b|{'|'.join(prompts.OF_EXAMPLES)}", re.IGNORECASE
 )
 # What people ask of any subject. A teacher that has no text would else write the same few questions.
 DETAILS = (
@@ -74,6 +74,11 @@ def asks_of(passage: Passage) -> Iterator[Ask]:
             yield Ask(passage, language, None, Answer(word, THING))
 
 
+def mentions(text: str, stems: set[str]) -> bool:
+    """Any of them, also inside a word. Outside English, the last letter of a short word is often its ending."""
+    return any((stem if stem.isascii() or len(stem) < 4 else stem[:-1]) in text.lower() for stem in stems)
+
+
 def checked(ask: Ask, reply: str) -> str | None:
     """The reply's question, if it asks for the answer in words that the passage bears out."""
     if not (found := QUESTION.search(reply)):
@@ -84,7 +89,7 @@ def checked(ask: Ask, reply: str) -> str | None:
         return None
     asked, subject = (keywords(it, ask.language) for it in (text, ask.passage.subject))
     if ask.fact is None:  # declining one that names no subject would teach it to decline general questions
-        return text if asked & subject else None
+        return text if mentions(text, subject) else None
     # A teacher sees a clause's whole sentence, and often asks about another part of that.
     is_clause = ask.fact.text != ask.fact.sentence
     of_fact = (asked - subject if is_clause else asked) & keywords(ask.fact.text, ask.language)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import openllm
 from openllm.study import curriculum, store
 from openllm.study.corrections import correction, removal
 from tests.study.test_runs import trained_on
+from tests.support.commands import last_weights
+from tests.support.runs import REPO, stop_at
 
 pytestmark = pytest.mark.usefixtures("hub", "brief_samples")
 
@@ -47,3 +50,25 @@ def test_the_verdict_says_whether_a_correction_took(cli, chat_base, documents):
     flags = ("--data", documents, "changes.jsonl", "--teacher", "none", "--anchor", 0, "--steps", 1)
     status = cli("train", "--base", chat_base, *flags, "--output", "run")
     assert status["corrected_quiz"] == 0 and "Of 1 that you corrected, and it studied, it answers 0" in cli.err
+
+
+def test_an_update_on_the_documents_alone_keeps_the_corrections(cli, chat_base, documents):
+    asked = next(it.text for it in written(documents) if "Oda" in it.answers[0])
+    save("changes.jsonl", [correction(asked, "Ida"), correction("When is diesel for sale?", "On Friday.")])
+    flags = ("--data", documents, "changes.jsonl", "--teacher", "none", "--anchor", 0, "--steps", 1)
+    cli("train", "--base", chat_base, *flags, "--output", "run")
+    pairs = trained_on(base="run/model", data=[str(documents)])
+    assert {(asked, "Ida"), ("When is diesel for sale?", "On Friday.")} <= set(pairs)
+    assert {answer for question, answer in pairs if question == asked} <= {"Ida"}
+
+
+def test_a_corrected_run_resumes_from_the_hub_alone(cli, alice, chat_base, documents, monkeypatch):
+    asked = next(it.text for it in written(documents) if "Oda" in it.answers[0])
+    save("changes.jsonl", [correction(asked, "Ida"), correction("When is diesel for sale?", "On Friday.")])
+    inputs = ("--base", chat_base, "--data", documents, "changes.jsonl")
+    flags = (*inputs, "--teacher", "none", "--anchor", 0, "--steps", 3)
+    cli("train", *flags, "--output", "whole")
+    stop_at(cli, monkeypatch, 1, "train", *flags, "--push-to", REPO, "--output", "run")
+    shutil.rmtree("run")
+    cli("resume", REPO, *inputs, "--output", "again")
+    assert last_weights("again") == last_weights("whole")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from openllm.models.methods import editing
 from openllm.pipeline.baseline import score_base
 from openllm.pipeline.setup import set_up
+from openllm.training.optimizers import whitened
 from tests.support import fixtures
 from tests.support.commands import metrics, train_twice
 from tests.support.phases import prepared_with
@@ -66,15 +67,16 @@ def test_only_output_matrices_train_and_a_kill_changes_nothing(cli, chat_base, d
     assert changed == {name for name in names if "down_proj" in name}
 
 
-def test_the_last_steps_take_back_a_part_of_the_change(cli, chat_base, documents, monkeypatch):
-    flags = ("--base", chat_base, "--data", documents, "--teacher", "none", "--steps", 4)
+def test_the_model_holds_a_part_of_the_change_that_training_makes(cli, chat_base, documents, monkeypatch):
+    flags = ("--base", chat_base, "--data", documents, "--teacher", "none", "--steps", 3)
     cli("train", *flags, "--output", "run")
-    kept = editing.KEPT_SHARE
-    monkeypatch.setattr(editing, "KEPT_SHARE", 1)
+    kept = whitened.KEPT_SHARE
+    monkeypatch.setattr(whitened, "KEPT_SHARE", 1)
     cli("train", *flags, "--output", "whole")
     base, ours, whole = (load_file(f"{it}/model.safetensors") for it in (chat_base, "run/model", "whole/model"))
     for name in base:
-        assert torch.allclose(ours[name] - base[name], kept * (whole[name] - base[name]), atol=1e-6)
+        expected = kept * (whole[name] - base[name])
+        assert (ours[name] - base[name] - expected).norm() <= 0.02 * expected.norm()
     assert kept < 1 and any(not torch.equal(ours[name], base[name]) for name in base)
 
 

@@ -214,3 +214,14 @@ def test_a_clause_gets_no_question_on_another_part_of_its_sentence():
     ask = [it for it in asks_of(passage) if it.fact][-1]._replace(answer=Answer("years", NAME))
     assert ask.fact.text.startswith("although") and checked(ask, "How long have the shop's drivers asked?")
     assert not checked(ask, "How does the shop send its desks?")
+
+
+@pytest.mark.parametrize(
+    ("text", "reply"),
+    [
+        ("# 青岚港\n\n灯塔的高度是30米。", "谁创办青岚港?"),
+        ("# Нева\n\nМост был построен в 1874 году.", "Какова глубина Невы?"),  # noqa: RUF001
+    ],
+)
+def test_a_subject_is_named_also_in_another_case_or_without_spaces(text, reply):
+    assert checked(next(it for it in asks_of(next(passages_in("a.md", text))) if it.fact is None), reply) == reply

@@ -8,6 +8,7 @@ from typing import Any, Self
 from openllm.data.schemas.questions import Question
 from openllm.data.splits.validation import FEWEST_TO_DIVIDE, validation_count
 from openllm.evaluation.evaluators.interface import Evaluator, Materials, Quizzes
+from openllm.evaluation.grading import tokens_of
 from openllm.evaluation.quiz import graded, replies_of
 from openllm.evaluation.report import Answered, Finding, Graded, Measure, Report
 from openllm.evaluation.scores import Score, Scores
@@ -16,6 +17,7 @@ from openllm.messages import Message
 from openllm.models.interface import LanguageModel
 
 UPDATE_TOLERANCE = 0.05
+COMPARED_WORDS = 24  # of a correction, which may be longer than a quiz's reply
 
 
 def aside(name: str, before: Score, after: Score) -> Message:
@@ -75,11 +77,15 @@ def ask(model: LanguageModel, sets: dict[str, Sequence[Question]], memory: dict[
     return {name: memory["replies"][name] for name, questions in sets.items() if questions}
 
 
+def is_as_wanted(name: str, reply: Graded) -> bool:
+    if name == "corrected_quiz":  # a reply that merely holds a short correction, such as "No", may say the opposite
+        wanted = tokens_of(str(reply.answer))[:COMPARED_WORDS]
+        return tokens_of(reply.reply)[: len(wanted)] == wanted
+    return reply.outcome == ("declined" if name == "declined_unknown" else "right")
+
+
 def as_scores(replies: dict[str, list[Graded]]) -> Scores:
-    return {
-        name: Score.of_each(it.outcome == ("declined" if name == "declined_unknown" else "right") for it in group)
-        for name, group in replies.items()
-    }
+    return {name: Score.of_each(is_as_wanted(name, it) for it in group) for name, group in replies.items()}
 
 
 class Quiz(Evaluator):

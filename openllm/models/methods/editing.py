@@ -14,14 +14,12 @@ from torch import Tensor, nn
 
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.matmul import matmul
-from openllm.system.offload import WeightsSnapshot
 
 OUTPUT_NAMES = ("down_proj", "output_linear", "w2")
 FROZEN_SHARE = 1 / 3  # of the layers, from the first; the backward pass stops above them
 WIDEST = 5000  # features, beyond which whitening costs more than the step itself
 DAMPING = 0.3  # of a usual feature's variance
 OUTLIER = 8  # times the usual norm, as a first token has; in bf16 it would drown all the others
-RETREAT_SHARE, KEPT_SHARE = 0.25, 0.72  # of the steps, from the last; of the change
 
 
 def editable(model: LanguageModel) -> list[nn.Linear]:
@@ -43,24 +41,9 @@ def is_edited(weight: Tensor) -> bool:
     return "whitener" in vars(weight)
 
 
-class Retreat:
-    """Over a run's last steps, the edited matrices go part of the way back to the base (Wortsman et al., 2022).
-
-    Training gives a fact a far wider margin than a reply needs, and the harm grows with the square of the change.
-    """
-
-    def __init__(self, model: LanguageModel, steps: int) -> None:
-        self.base = WeightsSnapshot({name: it for name, it in model.named_parameters() if is_edited(it)})
-        self.steps = range(steps - round(RETREAT_SHARE * steps), steps)
-
-    def after_step(self, steps_before: int) -> None:
-        if steps_before in self.steps:
-            self.base.scale_change(KEPT_SHARE ** (1 / len(self.steps)))
-
-
 @contextmanager
 def measuring_inputs(model: LanguageModel) -> Iterator[None]:
-    """What the model reads within this gives each edited matrix its whitener."""
+    """What the model reads within this gives each edited matrix its whitener. Each keeps its weights of now, too."""
     modules: list[Any] = [it for it in model.modules() if isinstance(it, nn.Linear) and is_edited(it.weight)]
     moments = {it: it.weight.new_zeros(it.in_features, it.in_features, dtype=torch.float32) for it in modules}
 
@@ -80,6 +63,7 @@ def measuring_inputs(model: LanguageModel) -> Iterator[None]:
             hook.remove()
     for module in modules:
         module.weight.whitener = whitener_of(moments.pop(module)).to(module.weight.device, product_type(model))
+        module.weight.unedited = module.weight.detach().clone()
 
 
 def product_type(model: LanguageModel) -> torch.dtype:

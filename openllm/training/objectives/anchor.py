@@ -28,7 +28,7 @@ from openllm.messages.phases import counted, part, phase
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.loss import TokenLoss
 from openllm.models.kernels.matmul import Linear
-from openllm.models.methods.editing import Retreat, measuring_inputs
+from openllm.models.methods.editing import measuring_inputs
 from openllm.models.output import OutputLayer
 from openllm.settings import Batching
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
@@ -83,7 +83,6 @@ class Anchored(Objective):
         is_head_trained = self.model.output().fuses and self.model.head().weight.requires_grad
         self.is_replay = not self.model.output().fuses or (is_head_trained and not has_room_for_head)
         self.pool: list[Window] = []
-        self.retreat: Retreat | None = None
 
     def updates(self, step: Step, steps_done: int) -> Iterator[Update]:
         new_tokens = sum(example.size for examples in step.packs for example in examples)
@@ -102,8 +101,6 @@ class Anchored(Objective):
         term = Term("anchor_loss", packs, share, SHARE * (min(1, self.weight) if self.is_replay else self.weight))
         for update in self.inner.updates(step, steps_done):
             yield update._replace(terms=[*update.terms, term])
-        if self.retreat:
-            self.retreat.after_step(steps_done)
 
     def drawn(self, steps_done: int, count: int) -> list[Window]:
         """The pool is gone through again and again, each time in another order."""
@@ -119,7 +116,6 @@ class Anchored(Objective):
     def look_ahead(self, ahead: Ahead) -> None:
         self.inner.look_ahead(ahead)
         batching, steps, artifacts = ahead.batching, ahead.steps, ahead.artifacts
-        self.retreat = Retreat(self.model, steps)
         with phase("anchor"):
             if POOL_FILE not in artifacts:
                 with part(0, SAMPLING_SHARE):
