@@ -27,6 +27,7 @@ from openllm.training.trainer import Trainer
 
 TOKENS_IN_REPLY = 32
 TIMING_SECONDS, MOST_TIMED_STEPS, TIMED_TOKENS, TIMED_SCORED_TOKENS = 5, 50, 4, 512
+WARM_UP_SEQUENCES = 2  # enough to allocate the gradients and the optimizer's state
 TRAINING_OVER_SCORING = 3  # a forward and a backward pass
 DISK_BYTES_PER_SECOND = 4e8  # assumed, since a plan may write nothing; saving is a small share of any run
 EXPORT_SECONDS = 2
@@ -133,7 +134,8 @@ def seconds_per_step(trainer: Trainer, batches: Batches) -> float:
             len(times) < MOST_TIMED_STEPS and cluster.from_main(lambda: time.perf_counter() - started < TIMING_SECONDS)
         ):
             before = time.perf_counter()
-            trainer.step(batches.next_step(), 0.0)
+            step = batches.next_step()
+            trainer.step(step if times else step.first(WARM_UP_SEQUENCES), 0.0)
             times.append(time.perf_counter() - before)
     trainer.restart()
     return statistics.fmean(times[1:])  # the first pays for memory that the rest reuse

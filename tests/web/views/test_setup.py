@@ -56,7 +56,7 @@ def test_the_aim_picks_the_base_and_holds_only_for_documents(visitor, monkeypatc
 
 def test_a_teacher_is_left_out_when_the_aim_is_to_write(visitor):
     visitor.upload("rules.md", RULES)
-    visitor.change({"form/values/teacher": "none"})
+    visitor.change({"form/values/teacher": "none", "unfolded/questions": True})
     assert visitor.setup().settings.teacher == "none" and "The questions that it will study" in visitor.text()
     visitor.change({"form/values/study": "off"})
     assert visitor.setup().settings.teacher == "auto" and "The questions that it will study" not in visitor.text()
