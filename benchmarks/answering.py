@@ -4,7 +4,7 @@
 
 With --paragraphs, the model is given only that many of each document's, and is asked about the others too. A question
 belongs to the paragraph that holds its answer and most of its words. No question here is shown to the run.
---beside gives the run a file of written questions with the documents.
+--beside gives the run a file's written questions on those paragraphs too.
 """
 
 import argparse
@@ -83,16 +83,22 @@ def main():
     parser.add_argument("quiz")
     parser.add_argument("--documents", nargs="+", help="By their places in the folder, from 1")
     parser.add_argument("--paragraphs", type=int)
-    parser.add_argument("--beside", nargs="+", default=[])
+    parser.add_argument("--beside")
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output", type=Path, default=Path(tempfile.mkdtemp()) / "run")
     options, flags = parser.parse_known_args()
     (copy := options.output.with_name(f"{options.output.name}-documents")).mkdir(parents=True, exist_ok=True)
     read, unread = divided(options.folder, questions_in([options.quiz]), options.documents, options.paragraphs, copy)
+    data = [str(copy)]
+    if options.beside:
+        written, _ = divided(
+            options.folder, questions_in([options.beside]), options.documents, options.paragraphs, copy
+        )
+        rows = [json.dumps({"question": it.text, "answer": it.answers[0]}) + "\n" for it in written]
+        (file := copy.with_name(f"{options.output.name}-written.jsonl")).write_text("".join(rows))
+        data.append(str(file))
     started = time.monotonic()
-    if status := cli.run(
-        ["train", "--base", options.base, "--data", str(copy), *options.beside, "--output", str(options.output), *flags]
-    ):
+    if status := cli.run(["train", "--base", options.base, "--data", *data, "--output", str(options.output), *flags]):
         raise SystemExit(status)
     minutes, figures = (time.monotonic() - started) / 60, json.loads((options.output / "status.json").read_text())
     sets = {"read": read, "unread": unread, "general": questions_in([str(GENERAL)])}
