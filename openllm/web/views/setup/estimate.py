@@ -13,7 +13,7 @@ from openllm.web.views.setup.choices import Choices
 FOLLOW_THE_DATA = ("steps", "batch_size", "accumulation")
 NOT_PLANNED = {"push_to": None, "public": False, "overwrite": False, "backup_data": False}
 # From the runs of docs/performance.md: for each character, with 135M weights on two cores.
-SECONDS_STUDYING, SECONDS_READING, MEASURED_WEIGHTS, MEASURED_CORES = 0.08, 0.012, 135 * 10**6, 2
+SECONDS_STUDYING, SECONDS_READING, MEASURED_WEIGHTS, MEASURED_CORES = 0.23, 0.012, 135 * 10**6, 2
 SECONDS_BESIDE, MOST_USEFUL_CORES = 180, 8  # sampling and scoring take some time, however short the text
 MOST_CHARACTERS_READ = 11 * 10**6  # three times over, in a default run on a CPU
 
