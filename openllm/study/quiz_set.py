@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 import xxhash
@@ -92,10 +93,12 @@ def as_corrected(questions: Iterable[Question]) -> list[Question]:
 def with_corrections(by_passage: dict[str, list[Question]]) -> dict[str, list[Question]]:
     """As an update inherits them: each correction joins the questions on the passage that it is likeliest about."""
     groups = {key: group for key, group in by_passage.items() if group and not is_correction(group[0])}
-    corrections = list(filter(is_correction, as_corrected(itertools.chain(*by_passage.values()))))
+    corrections = as_corrected(filter(is_correction, itertools.chain(*by_passage.values())))
+    spellings = cache(spellings_of)
     for corrected in corrections if groups else []:
+        spelling = spelling_of(corrected)
         changes: dict[str, Any] = {"answers": corrected.answers, "asked_for": ""}
-        asking = {it for group in groups.values() for it in group if spelling_of(corrected) in spellings_of(it)}
+        asking = {it for group in groups.values() for it in group if spelling in spellings(it)}
         groups = {key: [it._replace(**changes) if it in asking else it for it in own] for key, own in groups.items()}
         if not asking:
             words = keywords(corrected.passage, language := language_of(corrected.passage))

@@ -1,7 +1,7 @@
 """AdamW in the coordinates in which a matrix's inputs are white. See models/methods/editing.py.
 
-Training gives a fact a far wider margin than a reply needs, and the harm to the rest grows with the square of the
-change. So between steps the model holds only a part of the change, as in weight interpolation (Wortsman et al., 2022).
+The harm to what the base knew grows with the square of the change, and a slightly smaller change gives most answers.
+So between steps the model holds only a part of the change, as in weight interpolation (Wortsman et al., 2022).
 That is the model which is scored, saved and exported.
 """
 
