@@ -7,9 +7,10 @@ from openllm.data.batching.tokens import Turn
 from openllm.inference.sampling import Sampling, continuation
 from openllm.messages import UserError
 from openllm.models.interface import LanguageModel
-from openllm.models.load import check_chat_template, check_takes_images, load_base
+from openllm.models.load import load_base
 from openllm.models.methods.assembly import assemble
 from openllm.models.methods.choice import apply_method, fold_in_adapters, trained_weights
+from openllm.models.suitability import check_chat_template, check_takes_images
 from openllm.models.tensor_files import load_weights
 from openllm.runs import checkpoint
 from openllm.runs.folder import Run

@@ -12,7 +12,7 @@ import torch
 
 from openllm.data.batching.encoder import Encoder
 from openllm.hub.model_files import SMALL_FILES, Licence, ModelFiles, locate, locate_base_of
-from openllm.messages import Message, UserError, caveat, wording
+from openllm.messages import Message, UserError, caveat
 from openllm.models import companions
 from openllm.models.configs import (
     CONTEXT_NAMES,
@@ -28,16 +28,15 @@ from openllm.models.native import families, layouts
 from openllm.models.native.gpt import SHAPES, GPTConfig, GPTModel
 from openllm.models.native.gpt_model import NativeGpt
 from openllm.models.native.llama_model import NativeLlama, read_llama
-from openllm.settings import DataSettings, ModelSettings, Settings
-from openllm.settings.flags import as_flags
-from openllm.system.device import LIBRARY_BYTES, check_room_to_train, choose_dtype, free_memory_bytes, has_bf16
+from openllm.models.suitability import check_chat_template, check_room_to_load
+from openllm.settings import ModelSettings, Settings
+from openllm.system.device import check_room_to_train, choose_dtype
 from openllm.tokenizers.auto import AutoTokenizer
-from openllm.tokenizers.interface import Tokenizer, no_chat_template
+from openllm.tokenizers.interface import Tokenizer
 from openllm.tokenizers.pieces import PieceTokenizer
 from openllm.tokenizers.vision import VisionTokenizer
 
 CPU = torch.device("cpu")
-ROOM_FOR_WEIGHTS = 0.8  # of the memory; the rest is for an adapter and its activations
 OPENLLM_LICENCE: Licence = {"license": "gpl-3.0"}
 
 
@@ -189,18 +188,6 @@ def load_encoder(settings: Settings) -> Encoder:
     )
 
 
-def check_takes_images(model: LanguageModel | None, settings: Settings) -> None:
-    if settings.image_column and not (model and model.takes_images):
-        raise UserError(
-            "{base} cannot read images. Choose a vision-language base, or drop --image-column.", base=settings.base
-        )
-
-
-def check_chat_template(tokenizer: Tokenizer, settings: DataSettings) -> None:
-    if settings.chat_template and not tokenizer.has_chat_template:
-        raise no_chat_template()
-
-
 def load_other(
     found: ModelFiles, config: dict[str, Any], settings: ModelSettings, device: torch.device, may_be_native: bool
 ) -> LanguageModel:
@@ -232,30 +219,6 @@ def load_other(
     if is_native and (llama := read_llama(folder, base_config.current, dtype, place)):
         return NativeLlama(llama, base_config, tokenizer, origin)
     return load_pretrained(folder, base_config, tokenizer, origin, settings, device)
-
-
-def check_room_to_load(
-    stored_bytes: int, config: dict[str, Any], settings: ModelSettings, device: torch.device
-) -> None:
-    is_half = "16" in str(config.get("dtype") or config.get("torch_dtype"))
-    count, free = stored_bytes // (2 if is_half else 4), free_memory_bytes(loading_device(settings, device))
-    size = count * dtype.itemsize if (dtype := loading_dtype(settings, device)) else 0
-    if size <= free or settings.quantize != "none":
-        return
-    cure, room = Message("Choose a smaller base."), ROOM_FOR_WEIGHTS * (free - LIBRARY_BYTES)
-    if device.type == "cuda" and settings.precision != "fp32" and 2 * count < room:
-        cure = Message("It would fit with {flags}.", flags=Message(" ".join(as_flags({"method": "lora"}))))
-    elif has_bf16(device) and 2 * count < room:
-        cure = Message("It would fit with --precision pure-bf16 --method lora.")
-    elif count < room:
-        cure = Message("It would fit with --method lora --quantize 4bit.")
-    raise UserError(
-        "The weights of {base} take {size}, and {free} of memory is free. {cure}",
-        base=settings.base,
-        size=wording.size(size),
-        free=wording.size(max(free, 0)),
-        cure=cure,
-    )
 
 
 def load_pretrained(

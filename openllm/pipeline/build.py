@@ -12,9 +12,9 @@ from openllm.models.configs import is_sharding, weight_dtype
 from openllm.models.device_checks import check_kernels, give_up_fp16, overflows_fp16
 from openllm.models.interface import LanguageModel
 from openllm.models.kernels.lookup import add_gradient_by_rows
-from openllm.models.load import check_chat_template
 from openllm.models.methods import editing
 from openllm.models.methods.assembly import EXTENDED_DEFINITION, LEARNED_TOKENIZER, assemble
+from openllm.models.suitability import check_chat_template
 from openllm.pipeline import resources
 from openllm.pipeline.ingest import Inputs
 from openllm.settings import Settings

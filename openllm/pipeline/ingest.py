@@ -7,15 +7,16 @@ from typing import Any
 import torch
 
 from openllm.data.corpus import Corpus, no_pairs, with_row_formats
-from openllm.data.schemas.reading import STAGE_COLUMNS
+from openllm.data.schemas.reading import check_has_columns
 from openllm.data.sources.source import questions_of
 from openllm.hub import lineage
 from openllm.hub.model_files import locate
 from openllm.messages import UserError, caveat, warn
 from openllm.models.interface import LanguageModel
-from openllm.models.load import check_takes_images, load_base
+from openllm.models.load import load_base
 from openllm.models.native.gpt import SHAPES
 from openllm.models.native.gpt_model import NativeGpt
+from openllm.models.suitability import check_takes_images
 from openllm.runs.fingerprints import Fingerprints, change_in, check_unchanged
 from openllm.runs.record import Record
 from openllm.settings import DEFAULT_DATA, Settings
@@ -138,12 +139,7 @@ def stage_of(settings: Settings, corpus: Corpus) -> str:
         )
     if kind == "pretrain" and (settings.has_pairs or (settings.stage == "sft" and settings.study != "on")):
         raise no_pairs()
-    if kind in ("pretrain", "sft") and settings.stage in STAGE_COLUMNS:
-        raise UserError(
-            "--stage {stage} needs a table with the columns {needed}.",
-            stage=settings.stage,
-            needed=STAGE_COLUMNS[settings.stage],
-        )
+    check_has_columns(settings.stage, kind)
     if kind not in ("pretrain", "sft") and corpus.replay_fraction:
         raise UserError("Preference training replays nothing. Give that text as --retain-data, and use --anchor.")
     # Checked again with the stage, which refuses a setting that is for another.

@@ -23,12 +23,12 @@ from openllm.runs.folder import Run
 from openllm.runs.record import Record
 from openllm.settings import Settings
 from openllm.study import store
-from openllm.study.corrections import is_correction
+from openllm.study.corrections import is_correction, with_corrections
 from openllm.study.curriculum import Curriculum, common_words
 from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, Material, material_in, passage_of
 from openllm.study.facts import facts_in
 from openllm.study.questions import Written, questions_for
-from openllm.study.quiz_set import Divided, asks_any_of, divide, with_corrections
+from openllm.study.quiz_set import Divided, asks_any_of, divide
 from openllm.study.teachers.choice import Choice
 from openllm.system import cluster
 

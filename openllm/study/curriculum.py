@@ -16,8 +16,9 @@ from openllm.data.text.sentences import sentences_in
 from openllm.study.answers import THING, Answer, answers_in
 from openllm.study.corrections import is_correction
 from openllm.study.facts import Fact
-from openllm.study.quiz_set import Divided, wording_of
+from openllm.study.quiz_set import Divided
 from openllm.study.rules import rule_question
+from openllm.study.spelling import wording_of
 
 ROUNDS = 48  # in each, a new fact is asked for once
 REHEARSALS = 6  # of a fact that the base has learned already

@@ -4,8 +4,7 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
@@ -13,10 +12,11 @@ from openllm.data.passages import Passage
 from openllm.data.schemas.questions import Question, question_in
 from openllm.data.text.languages import keywords, language_of
 from openllm.data.text.sentences import words_in
-from openllm.evaluation.grading import declines, tokens_of
+from openllm.evaluation.grading import declines
 from openllm.study.answers import THING, Answer
-from openllm.study.corrections import is_correction, is_removal
+from openllm.study.corrections import as_corrected, is_correction
 from openllm.study.rules import rule_question
+from openllm.study.spelling import spelling_of, wording_of
 
 MOST_HELD_OUT, MOST_HELD_OUT_UNANSWERED = 96, 24
 FEWEST_STUDIED = 2  # questions that a fact keeps
@@ -29,20 +29,6 @@ class Divided(NamedTuple):
     unanswered: list[Question]  # to learn to decline
     held_out: list[Question]
     held_out_unanswered: list[Question]
-
-
-def wording_of(question: Question) -> str:
-    return question.text.removeprefix(f"{question.subject}: ")
-
-
-def spelling_of(question: Question) -> str:
-    """The same for two that differ only in case, punctuation or the subject before them."""
-    return " ".join(tokens_of(wording_of(question)))
-
-
-def spellings_of(question: Question) -> set[str]:
-    """With its subject before it, and without."""
-    return {spelling_of(question), spelling_of(Question(question.text, ()))}
 
 
 def asks_any_of(quiz: list[Question]) -> Callable[[Passage], bool]:
@@ -70,42 +56,6 @@ def lot_of(question: Question) -> int:
 
 def is_unanswered(question: Question) -> bool:
     return not (question.asked_for or is_correction(question)) and declines(question.answers[0])
-
-
-def as_corrected(questions: Iterable[Question]) -> list[Question]:
-    """A removal takes out what stands before it. A correction replaces any other answer to its question."""
-    kept: dict[tuple[str, str], dict[Question, None]] = {}  # by passage and text
-    corrections: dict[str, Question] = {}
-    for question in questions:
-        if is_correction(question):
-            corrections[spelling_of(question)] = question
-        elif is_removal(question):
-            kept.pop((question.passage, question.text), None)
-        else:
-            kept.setdefault((question.passage, question.text), {})[question] = None
-
-    def is_replaced(question: Question) -> bool:
-        return bool(corrections and spellings_of(question) & corrections.keys())
-
-    return [*itertools.filterfalse(is_replaced, itertools.chain(*kept.values())), *corrections.values()]
-
-
-def with_corrections(by_passage: dict[str, list[Question]]) -> dict[str, list[Question]]:
-    """As an update inherits them: each correction joins the questions on the passage that it is likeliest about."""
-    groups = {key: group for key, group in by_passage.items() if group and not is_correction(group[0])}
-    corrections = as_corrected(filter(is_correction, itertools.chain(*by_passage.values())))
-    spellings = cache(spellings_of)
-    for corrected in corrections if groups else []:
-        spelling = spelling_of(corrected)
-        changes: dict[str, Any] = {"answers": corrected.answers, "asked_for": ""}
-        asking = {it for group in groups.values() for it in group if spelling in spellings(it)}
-        groups = {key: [it._replace(**changes) if it in asking else it for it in own] for key, own in groups.items()}
-        if not asking:
-            words = keywords(corrected.passage, language := language_of(corrected.passage))
-            shared = {key: len(words & keywords(group[0].passage, language)) for key, group in groups.items()}
-            nearest = groups[max(shared, key=shared.__getitem__)]
-            nearest.append(nearest[0]._replace(text=corrected.text, **changes))
-    return by_passage | groups
 
 
 def least_alike(group: list[Question]) -> Question | None:

@@ -173,7 +173,7 @@ def test_the_memory_estimate_errs_high(gpu, monkeypatch, kind, family, values):
 
 
 def test_a_base_that_does_not_fit_is_refused_with_a_setting_that_does(cli, gpu, short, monkeypatch):
-    monkeypatch.setattr(load, "LIBRARY_BYTES", 0)
+    monkeypatch.setattr("openllm.models.suitability.LIBRARY_BYTES", 0)
     size = (tiny_models.save_model("llama") / "model.safetensors").stat().st_size
     gpu("turing")
     gpu("turing", memory=MEMORY.allocated + int(0.9 * size))

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from openllm.runs.folder import Run
 from openllm.study import store
-from openllm.study.quiz_set import as_corrected
+from openllm.study.corrections import as_corrected
 from tests.support.browsing import (
     button,
     choose_files,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from openllm.data.schemas import dialogues, questions
 from openllm.data.schemas.cells import normalise
+from openllm.messages import UserError
 from openllm.settings import DataSettings
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
 
@@ -13,6 +14,14 @@ STAGE_COLUMNS = {
     "kto": "prompt, completion, label",
     "ppo": "prompt",
 }
+
+
+def check_has_columns(stage: str, implied: str) -> None:
+    """`implied` is the stage that the data is for."""
+    if implied in ("pretrain", "sft") and stage in STAGE_COLUMNS:
+        raise UserError(
+            "--stage {stage} needs a table with the columns {needed}.", stage=stage, needed=STAGE_COLUMNS[stage]
+        )
 
 
 @dataclass(frozen=True)

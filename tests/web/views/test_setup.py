@@ -7,7 +7,7 @@ import pytest
 
 from openllm.settings import Settings
 from openllm.study import store
-from openllm.study.quiz_set import as_corrected
+from openllm.study.corrections import as_corrected
 from openllm.web.form.bases import Hardware, suggested_base
 from openllm.web.form.controls import from_control
 from openllm.web.views.setup import choices, review

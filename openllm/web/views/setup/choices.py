@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from openllm.commands.jobs.quote import Quote
-from openllm.data.schemas.reading import STAGE_COLUMNS
+from openllm.data.schemas.reading import check_has_columns
 from openllm.evaluation.result import Result
 from openllm.messages import Message, UserError
 from openllm.settings import Settings
@@ -133,11 +133,6 @@ class Choices:
 
 
 def check_stage(settings: Settings, implied: str) -> None:
-    if implied in ("pretrain", "sft") and settings.stage in STAGE_COLUMNS:
-        raise UserError(
-            "--stage {stage} needs a table with the columns {needed}.",
-            stage=settings.stage,
-            needed=STAGE_COLUMNS[settings.stage],
-        )
+    check_has_columns(settings.stage, implied)
     if implied == "pretrain" and settings.stage == "sft" and settings.study != "on":
         raise UserError("This --stage needs conversations or pairs, and this is running text. Choose another.")
