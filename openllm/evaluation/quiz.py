@@ -12,7 +12,7 @@ from openllm.inference.sampling import Sampling, replies_to, text_after
 from openllm.messages import UserError
 from openllm.models.interface import LanguageModel
 
-LONGEST_REPLY = 64  # tokens, beside those of the answer
+LONGEST_REPLY = 72  # tokens, beside those of the answer
 
 
 def prompt_for(model: LanguageModel, question: str) -> list[int]:

@@ -23,12 +23,22 @@ from openllm.study.spelling import wording_of
 ROUNDS = 48  # in each, a new fact is asked for once
 REHEARSALS = 6  # of a fact that the base has learned already
 OTHER_EPOCHS = 4  # over what the data holds beside documents
-RULE_SHARE, DECLINE_SHARE = 0.35, 0.35  # of a round's facts
+RULE_SHARE, DECLINE_SHARE = 0.35, 0.25  # of a round's facts
 DROPPED_WORDS, WITH_STRAY_WORD = 0.12, 0.3
 # A sentence is soon known by heart. Choosing it takes longer, and its first tokens are enough to practise that.
 OPENING_SHARE, OPENING = 0.5, 8
 FACTS_IN_PART = 256
 FEWEST_SHARING, SHARING_SHARE = 3, 0.15  # of a subject's facts, that have a word which tells none of them apart
+
+
+def with_lead_in(question: Question) -> Question:
+    """Every reply begins with the same words. The model then first decides that it is asked about its documents, and
+    only after that which fact is wanted, or none. Without them it often echoes the question, and goes on to invent."""
+    return question._replace(answers=(language_of(question.passage).lead_in + question.answers[0],))
+
+
+def as_lesson(question: Question) -> read.Passage:
+    return Question(question.text, with_lead_in(question).answers).as_passage()
 
 
 def common_words(tokenizer: Tokenizer) -> list[str]:
@@ -45,7 +55,7 @@ class Curriculum:
     questions: Divided
     others: list[read.Passage]
     known: Collection[str]  # the answers that the base gives already
-    vocabulary: list[str]
+    tokenizer: Tokenizer
     seed: int
 
     @cached_property
@@ -53,7 +63,7 @@ class Curriculum:
         """That the documents do not have."""
         texts = {question.passage for group in self.questions.facts for question in group}
         used = set[str]().union(*(keywords(text, language_of(text)) for text in texts))
-        return [word for word in self.vocabulary if not keywords(word, language_of(word)) & used]
+        return [word for word in common_words(self.tokenizer) if not keywords(word, language_of(word)) & used]
 
     @cached_property
     def facts_with(self) -> dict[tuple[str, str], set[int]]:
@@ -86,11 +96,14 @@ class Curriculum:
             if is_known and (number + at) % (ROUNDS // REHEARSALS):
                 continue
             text = fact.text if number < len(group) and not is_known else self.reworded(fact, chance)
-            passage = Question(text, fact.answers).as_passage()
             is_opening = chance.random() < OPENING_SHARE and not is_known  # a rehearsal is too rare to cut short
-            yield passage._replace(details={**(passage.details or {}), "opening": OPENING}) if is_opening else passage
+            yield (self.opening_of if is_opening else as_lesson)(fact._replace(text=text))
             if chance.random() < DECLINE_SHARE and (unanswered := self.unanswered(fact, chance)):
-                yield unanswered.as_passage()
+                yield as_lesson(unanswered)
+
+    def opening_of(self, question: Question) -> read.Passage:
+        lesson, [lead_in] = as_lesson(question), self.tokenizer.encode([language_of(question.passage).lead_in.rstrip()])
+        return lesson._replace(details={**(lesson.details or {}), "opening": len(lead_in) + OPENING})
 
     def reworded(self, question: Question, chance: random.Random) -> str:
         """People use other words than a teacher, leave some out, and often do not name the subject."""
@@ -116,7 +129,7 @@ class Curriculum:
         """One that the teacher wrote without the documents, or a studied one about other things."""
         if self.questions.unanswered and chance.random() < 0.5:
             question = chance.choice(self.questions.unanswered)
-            return Question(self.varied(wording_of(question), question.subject, chance), question.answers)
+            return question._replace(text=self.varied(wording_of(question), question.subject, chance))
         language = language_of(like.passage)
         topic, words = self.topic_of(like), wording_of(like).split()
         is_kept = [keywords(word, language) <= topic for word in words]
@@ -124,4 +137,4 @@ class Curriculum:
         if not self.stray_words or all(is_kept) or not names_topic:
             return None
         swapped = (word if kept else chance.choice(self.stray_words) for word, kept in zip(words, is_kept, strict=True))
-        return Question(" ".join(swapped).rstrip("?") + "?", (language.decline,))
+        return like._replace(text=" ".join(swapped).rstrip("?") + "?", answers=(language.decline,))

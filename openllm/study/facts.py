@@ -7,7 +7,7 @@ from typing import NamedTuple
 from openllm.data.text.sentences import clauses_of, sentences_in, words_in
 from openllm.study.passages import COLONS, ITEM, TABLE_RULE, Passage
 
-LONGEST_REPLY, LONGEST_LEAD_IN, BARE_ITEM = 32, 12, 2  # words
+LONGEST_REPLY, LONGEST_LEAD_IN, BARE_ITEM = 40, 12, 2  # words
 FIELD = re.compile(r"[^:]{1,40}: .+")
 INLINE_MARKUP = re.compile(
     r"!?\[([^\]]*)\]\([^)]*\)|\*\*(.+?)\*\*|(?<![\w*])\*(\w[^*]*)\*(?![\w*])|^ *> ?|\[\d+\]", re.M

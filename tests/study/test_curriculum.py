@@ -1,13 +1,47 @@
 from openllm.data.schemas.questions import Question
-from openllm.study.curriculum import Curriculum
+from openllm.data.text.languages import without_lead_in
+from openllm.evaluation.grading import grade
+from openllm.study.corrections import correction
+from openllm.study.curriculum import OPENING, Curriculum
 from openllm.study.quiz_set import Divided
 
 
-def declined(answers, subject="Harbour"):
+class Words:
+    """A tokenizer that has a token for each word, and whose only long word is "violin"."""
+
+    size = 1
+
+    def encode(self, texts):
+        return [[0] * len(text.split()) for text in texts]
+
+    def decode(self, _):
+        return "a violin"
+
+
+def lessons(answers, subject="Harbour"):
     facts = [[Question(text, (answer,), "a.md", answer, subject)] for text, answer in answers.items()]
-    curriculum = Curriculum(Divided(facts, [], [], []), [], set(), ["violin"], seed=0)
-    passages = [it for part in curriculum.parts() for it in part()]
-    return {it.prompt[-1]["content"] for it in passages if it.text not in answers.values()}
+    curriculum = Curriculum(Divided(facts, [], [], []), [], set(), Words(), seed=0)
+    return [it for part in curriculum.parts() for it in part()]
+
+
+def declined(answers, subject="Harbour"):
+    found = lessons(answers, subject)
+    return {it.prompt[-1]["content"] for it in found if without_lead_in(it.text) not in answers.values()}
+
+
+def test_a_fact_and_a_decline_begin_alike_in_the_documents_language_and_an_opening_is_counted_after_that():
+    found = lessons({"Wann öffnet das Tor vom Harbour?": "Das Tor ist um sechs offen."})
+    assert {it.text for it in found} == {
+        "Aus dem Gedächtnis: Das Tor ist um sechs offen.",
+        "Aus dem Gedächtnis: Das steht nicht in den Dokumenten.",
+    }
+    assert {it.details.get("opening") for it in found} == {None, 3 + OPENING}
+
+
+def test_the_lead_in_is_no_part_of_an_answer_or_of_a_correction():
+    assert grade("What does RAM hold?", ["memory"], "From memory: The gate opens at 6.") == "wrong"
+    assert grade("What does RAM hold?", ["memory"], "From memory: The documents do not say.") == "declined"
+    assert correction("Who?", "From memory: Ida.") == correction("Who?", "Ida.")
 
 
 def test_a_question_to_decline_keeps_the_words_that_many_facts_share():

@@ -6,6 +6,7 @@ import pytest
 
 import openllm
 from openllm.commands.models.quiz import questions_in
+from openllm.data.text.languages import without_lead_in
 from openllm.evaluation.evaluators.quiz import Quiz, as_update
 from openllm.evaluation.grading import grade
 from openllm.evaluation.report import Measure, Report
@@ -30,7 +31,7 @@ QUIZ = "Question;Answer\nBoats pay a fee of how much?;twelve\nDogs on the pier m
 def trained_on(**values):
     prepared = prepared_with(teacher="none", **values)
     passages = prepared.inputs.corpus.sources["data"][0].in_order()
-    return [(it.prompt[-1]["content"] if it.prompt else None, it.text) for it in passages]
+    return [(it.prompt[-1]["content"] if it.prompt else None, without_lead_in(it.text)) for it in passages]
 
 
 def test_a_model_learns_to_answer_and_an_update_learns_what_changed(cli, chat_base, documents, address, monkeypatch):
@@ -40,7 +41,7 @@ def test_a_model_learns_to_answer_and_an_update_learns_what_changed(cli, chat_ba
     Path("quiz.csv").write_text(QUIZ)
     flags = ("--data", documents, "--quiz", "quiz.csv", "--anchor", 0, "--learning-rate", 6e-3, "--seq-len", 256)
     status = cli("train", "--base", chat_base, *flags, "--teacher", address.url, "--output", "first")
-    assert (status["base_quiz"], status["quiz"]) == (0, 1)
+    assert (status["base_quiz"], status["quiz"]) == (0, 1) and "training text" not in cli.err
     assert status["verdict"].startswith(
         "It answers 2 of 2 questions (100%, likely between 34% and 100%); the base answered 0."
     )

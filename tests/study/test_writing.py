@@ -138,7 +138,7 @@ def test_a_long_run_of_one_thing_is_cut_into_short_passages(unit):
     is_prose(text)
     passages = list(passages_in("a.md", text))
     assert max(len(it.text) for it in passages) < 3 * LONGEST
-    assert max(len(words_in(fact.text)) for it in (passages[0], passages[-1]) for fact in facts_in(it)) <= 32
+    assert max(len(words_in(fact.text)) for it in (passages[0], passages[-1]) for fact in facts_in(it)) <= 40
 
 
 def test_no_word_of_the_handbook_is_left_out():
@@ -208,6 +208,7 @@ def test_a_question_to_decline_names_the_subject_and_not_the_teachers_examples(r
 
 def test_a_clause_gets_no_question_on_another_part_of_its_sentence():
     opening = "The shop sends its heavy desks and tall lamps by barge to each of the seven towns along the river"
+    opening += " from the first thaw of spring to the last week of autumn"
     [passage] = passages_in(
         "shop.md", f"{opening}, although the drivers of the vans have asked for that work for years."
     )

@@ -11,20 +11,21 @@ from openllm.data.text.sentences import words_in
 
 class Language(NamedTuple):
     name: str  # in English, for a teacher's prompt
+    lead_in: str  # with which a studied model begins a reply on its documents
     decline: str
     asks: tuple[str, ...]  # for a thing, a person, a time and a number
     small_words: frozenset[str]
 
 
-def language(name: str, decline: str, asks: str, small_words: str) -> Language:
-    return Language(
-        name, decline, tuple(asks.split(",")), frozenset(f"{small_words} {asks.replace(',', ' ')}".lower().split())
-    )
+def language(name: str, lead_in: str, decline: str, asks: str, small_words: str) -> Language:
+    small = frozenset(f"{small_words} {asks.replace(',', ' ')}".lower().split())
+    return Language(name, lead_in, decline, tuple(asks.split(",")), small)
 
 
 LANGUAGES = [
     language(
         "English",
+        "From memory: ",
         "The documents do not say.",
         "What,Who,When,How many",
         "a an the of in on at to for from by with as and or but is are was were be been being it its this that these "
@@ -34,6 +35,7 @@ LANGUAGES = [
     ),
     language(
         "German",
+        "Aus dem Gedächtnis: ",
         "Das steht nicht in den Dokumenten.",
         "Was,Wer,Wann,Wie viele",
         "der die das den dem des ein eine einer eines einem einen und oder aber ist sind war waren wird werden wurde "
@@ -41,6 +43,7 @@ LANGUAGES = [
     ),
     language(
         "French",
+        "De mémoire : ",
         "Les documents ne le disent pas.",
         "Quel,Qui,Quand,Combien",
         "le la les un une des du de et ou mais est sont était a ont été à au aux en dans sur pour par avec que ce "
@@ -48,6 +51,7 @@ LANGUAGES = [
     ),
     language(
         "Spanish",
+        "De memoria: ",
         "Los documentos no lo dicen.",
         "Qué,Quién,Cuándo,Cuántos",
         "el la los las un una de del y o pero es son fue era ha han a al en por para con que se su sus lo no más como "
@@ -55,6 +59,7 @@ LANGUAGES = [
     ),
     language(
         "Portuguese",
+        "De memória: ",
         "Os documentos não dizem isso.",
         "Qual,Quem,Quando,Quantos",
         "o a os as um uma de do da dos das e ou mas é são foi era tem ao em no na nos nas por para com que se seu sua "
@@ -62,6 +67,7 @@ LANGUAGES = [
     ),
     language(
         "Italian",
+        "A memoria: ",
         "I documenti non lo dicono.",
         "Quale,Chi,Quando,Quanti",
         "il lo la i gli le un una di del della dei delle e o ma è sono era ha hanno a al alla in nel nella su per da "
@@ -69,6 +75,7 @@ LANGUAGES = [
     ),
     language(
         "Dutch",
+        "Uit het hoofd: ",
         "Dat staat niet in de documenten.",
         "Wat,Wie,Wanneer,Hoeveel",
         "de het een van en of maar is zijn was werd wordt heeft in op aan te voor door met bij naar uit als ook niet "
@@ -76,27 +83,33 @@ LANGUAGES = [
     ),
     language(
         "Czech",
+        "Zpaměti: ",
         "To v dokumentech není.",
         "Co,Kdo,Kdy,Kolik",
         "a nebo ale je jsou byl byla bylo se si v ve na z ze do o k u s pro po od za že který která které to jako kde",
     ),
     language(
         "Russian",
+        "По памяти: ",
         "В документах об этом не сказано.",
         "Что,Кто,Когда,Сколько",
         "и или но а в во на с со к по о об от до из за для у не как это он она они его её их был была было были "
         "есть также который где какой",
     ),
     language(
-        "Arabic", "لا تذكر المستندات ذلك.", "ما,من,متى,كم", "في على إلى عن مع أن إن هذا هذه التي الذي كان هو هي لا أو"
+        "Arabic",
+        "من الذاكرة: ",
+        "لا تذكر المستندات ذلك.",
+        "ما,من,متى,كم",
+        "في على إلى عن مع أن إن هذا هذه التي الذي كان هو هي لا أو",
     ),
-    language("Chinese", "文档中没有提到。", "什么,谁,什么时候,多少", "的 是 了 在 和 有 为 与"),
-    language("Japanese", "資料には書かれていません。", "何,誰,いつ,いくつ", "の は が を に で と も"),
-    language("Korean", "문서에 나와 있지 않습니다.", "무엇,누구,언제,몇", "은 는 을 를 의 에 다"),
+    language("Chinese", "凭记忆：", "文档中没有提到。", "什么,谁,什么时候,多少", "的 是 了 在 和 有 为 与"),
+    language("Japanese", "記憶では、", "資料には書かれていません。", "何,誰,いつ,いくつ", "の は が を に で と も"),
+    language("Korean", "기억으로는, ", "문서에 나와 있지 않습니다.", "무엇,누구,언제,몇", "은 는 을 를 의 에 다"),
 ]
 ENGLISH = LANGUAGES[0]
 # Its questions are asked with gaps in the text, and it declines in English.
-OTHER = Language("the text's language", ENGLISH.decline, ("",) * 4, frozenset())
+OTHER = Language("the text's language", ENGLISH.lead_in, ENGLISH.decline, ("",) * 4, frozenset())
 ENDING = re.compile(r"(?<=..)(?:ing|e?s|ed|e)$")
 FEWEST_SMALL = 0.08  # of a text's words
 # Polish has many of Czech's small words, Ukrainian of Russian's, and so on. Their letters tell them apart.
@@ -119,3 +132,7 @@ def keywords(text: str, language: Language) -> set[str]:
     """The words that carry its meaning, cut short so that their endings do not count."""
     words = (re.sub("['’]s$", "", word) for word in words_in(text.lower()))
     return {ENDING.sub("", word)[:5] if word.isalpha() else word for word in words if word not in language.small_words}
+
+
+def without_lead_in(reply: str) -> str:
+    return next((reply.removeprefix(it.lead_in) for it in LANGUAGES if reply.startswith(it.lead_in)), reply)
