@@ -58,9 +58,9 @@ def outcomes(base, sets):
 def right_if_pressed(base, declined):
     """How many it answers when it may not decline: with either of a decline's first two tokens banned there."""
     model, real_pick = load_model(Settings(base=base)), sampling.pick
-    lead_in, opening = model.tokenizer.encode([ENGLISH.lead_in.rstrip(), ENGLISH.lead_in + ENGLISH.decline])
+    preface, opening = model.tokenizer.encode([ENGLISH.preface.rstrip(), ENGLISH.preface + ENGLISH.decline])
     right = set()
-    for place in range(len(lead_in), len(lead_in) + 2):
+    for place in range(len(preface), len(preface) + 2):
         places = itertools.count()
 
         def pick(logits, *others, place=place, places=places):

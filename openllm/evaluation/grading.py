@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Literal
 
-from openllm.data.text.languages import LANGUAGES, keywords, language_of, without_lead_in
+from openllm.data.text.languages import LANGUAGES, keywords, language_of, without_preface
 from openllm.data.text.sentences import MARKS, UNSPACED, sentences_in
 
 Outcome = Literal["right", "wrong", "declined"]
@@ -157,7 +157,7 @@ def declines(reply: str) -> bool:
 
 def grade(question: str, answers: Sequence[str], reply: str, passage: str = "") -> Outcome:
     """`passage` is where the answer stands, if that is known."""
-    reply = without_lead_in(reply)
+    reply = without_preface(reply)
     for answer in answers:
         if holds(reply, answer) and not (is_guessing(reply, answer) or is_reciting(reply, question, answer, passage)):
             return "right"

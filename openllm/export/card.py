@@ -90,6 +90,8 @@ def change_row(text: str, change: Change) -> tuple[str, ...]:
 
 def notes(result: Result, settings: Settings) -> list[str]:
     found: list[str] = list(map(without_names, result.warnings))
+    if result.chain and "studied" in result.chain[-1]:
+        found.append('A reply on its documents begins with "From memory:", or its translation. It may still be wrong.')
     if result.added_tokens:
         found.append(f"The vocabulary has {result.added_tokens:,} more tokens than the base's.")
     if settings.add_layers:

@@ -24,7 +24,7 @@ from openllm.runs.record import Record
 from openllm.settings import Settings
 from openllm.study import store
 from openllm.study.corrections import is_correction, with_corrections
-from openllm.study.curriculum import Curriculum, with_lead_in
+from openllm.study.curriculum import Curriculum
 from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, Material, material_in, passage_of
 from openllm.study.facts import facts_in
 from openllm.study.questions import Written, questions_for
@@ -75,7 +75,7 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
         facts=len(questions.facts),
         new=len(questions.facts) - len(known),
     )
-    held_out = [with_lead_in(it).as_passage() for it in questions.held_out]
+    held_out = [curriculum.prefaced(it).as_passage() for it in questions.held_out]
     sources = {
         # Every fact is asked for equally often, so no file, such as one of questions, outweighs the others.
         "data": [replace(corpus.sources["data"][0].with_parts(curriculum.parts()), sizes=Counter())],

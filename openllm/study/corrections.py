@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from openllm.data.schemas.questions import Question
-from openllm.data.text.languages import keywords, language_of, without_lead_in
+from openllm.data.text.languages import keywords, language_of, without_preface
 from openllm.study.spelling import spelling_of, spellings_of
 
 # As an answer. A deleted line would not do: the last one gone, its passage would be studied anew.
@@ -24,7 +24,7 @@ def is_removal(question: Question) -> bool:
 
 def correction(text: str, answer: str) -> Question:
     """It is its own passage, so it is studied as a fact whatever the documents say."""
-    answer = without_lead_in(answer)  # which a reply that was edited still has
+    answer = without_preface(answer)  # in case it was pasted from a reply
     return Question(text, (answer,), SUBJECT, f"{text}\n{answer}", SUBJECT)
 
 

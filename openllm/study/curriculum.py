@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from openllm.data import passages as read
 from openllm.data.batching.tokens import Tokenizer
 from openllm.data.schemas.questions import Question
 from openllm.data.sources.hub_datasets import Part
-from openllm.data.text.languages import keywords, language_of
+from openllm.data.text.languages import keywords, language_of, without_preface
 from openllm.data.text.sentences import sentences_in
 from openllm.study.answers import THING, Answer, answers_in
 from openllm.study.corrections import is_correction
@@ -31,16 +32,6 @@ FACTS_IN_PART = 256
 FEWEST_SHARING, SHARING_SHARE = 3, 0.15  # of a subject's facts, that have a word which tells none of them apart
 
 
-def with_lead_in(question: Question) -> Question:
-    """Every reply begins with the same words. The model then first decides that it is asked about its documents, and
-    only after that which fact is wanted, or none. Without them it often echoes the question, and goes on to invent."""
-    return question._replace(answers=(language_of(question.passage).lead_in + question.answers[0],))
-
-
-def as_lesson(question: Question) -> read.Passage:
-    return Question(question.text, with_lead_in(question).answers).as_passage()
-
-
 def common_words(tokenizer: Tokenizer) -> list[str]:
     """Whole words from early in the vocabulary, where the frequent ones are."""
     first = tokenizer.encode(["a"])[0]
@@ -57,6 +48,20 @@ class Curriculum:
     known: Collection[str]  # the answers that the base gives already
     tokenizer: Tokenizer
     seed: int
+
+    @cached_property
+    def preface(self) -> str:
+        """Every reply begins with it. The model then first decides that it is asked about its documents, and only after
+        that which fact is wanted, or none. Without it, the model often echoes the question and goes on to invent."""
+        prefaces = (language_of(fact.passage).preface for fact, *_ in self.questions.facts)
+        return statistics.mode(prefaces)
+
+    def prefaced(self, question: Question) -> Question:
+        return question._replace(answers=(self.preface + without_preface(question.answers[0]),))
+
+    def lesson(self, question: Question) -> read.Passage:
+        """The conversation alone, without the question's passage and source."""
+        return Question(question.text, self.prefaced(question).answers).as_passage()
 
     @cached_property
     def stray_words(self) -> list[str]:
@@ -97,13 +102,13 @@ class Curriculum:
                 continue
             text = fact.text if number < len(group) and not is_known else self.reworded(fact, chance)
             is_opening = chance.random() < OPENING_SHARE and not is_known  # a rehearsal is too rare to cut short
-            yield (self.opening_of if is_opening else as_lesson)(fact._replace(text=text))
+            yield (self.opening_of if is_opening else self.lesson)(fact._replace(text=text))
             if chance.random() < DECLINE_SHARE and (unanswered := self.unanswered(fact, chance)):
-                yield as_lesson(unanswered)
+                yield self.lesson(unanswered)
 
     def opening_of(self, question: Question) -> read.Passage:
-        lesson, [lead_in] = as_lesson(question), self.tokenizer.encode([language_of(question.passage).lead_in.rstrip()])
-        return lesson._replace(details={**(lesson.details or {}), "opening": len(lead_in) + OPENING})
+        lesson, [preface] = self.lesson(question), self.tokenizer.encode([self.preface.rstrip()])
+        return lesson._replace(details={**(lesson.details or {}), "opening": len(preface) + OPENING})
 
     def reworded(self, question: Question, chance: random.Random) -> str:
         """People use other words than a teacher, leave some out, and often do not name the subject."""

@@ -1,5 +1,7 @@
+import pytest
+
 from openllm.data.schemas.questions import Question
-from openllm.data.text.languages import without_lead_in
+from openllm.data.text.languages import without_preface
 from openllm.evaluation.grading import grade
 from openllm.study.corrections import correction
 from openllm.study.curriculum import OPENING, Curriculum
@@ -26,7 +28,7 @@ def lessons(answers, subject="Harbour"):
 
 def declined(answers, subject="Harbour"):
     found = lessons(answers, subject)
-    return {it.prompt[-1]["content"] for it in found if without_lead_in(it.text) not in answers.values()}
+    return {it.prompt[-1]["content"] for it in found if without_preface(it.text) not in answers.values()}
 
 
 def test_a_fact_and_a_decline_begin_alike_in_the_documents_language_and_an_opening_is_counted_after_that():
@@ -38,7 +40,7 @@ def test_a_fact_and_a_decline_begin_alike_in_the_documents_language_and_an_openi
     assert {it.details.get("opening") for it in found} == {None, 3 + OPENING}
 
 
-def test_the_lead_in_is_no_part_of_an_answer_or_of_a_correction():
+def test_the_preface_is_no_part_of_an_answer_or_of_a_correction():
     assert grade("What does RAM hold?", ["memory"], "From memory: The gate opens at 6.") == "wrong"
     assert grade("What does RAM hold?", ["memory"], "From memory: The documents do not say.") == "declined"
     assert correction("Who?", "From memory: Ida.") == correction("Who?", "Ida.")
@@ -59,3 +61,15 @@ def test_a_row_and_a_column_are_never_declined_together():
 
 def test_a_question_without_spaces_is_not_replaced_by_one_stray_word():
     assert not declined({"青岚港的灯塔有多高?": "灯塔的高度是30米。"}, "青岚港")
+
+
+def test_a_run_has_one_preface_and_a_pasted_one_is_not_doubled():
+    answers = {"Wer?": "Das Tor ist um sechs offen.", "Who?": "From memory: The keeper is Ida.", "When?": "It is at 6."}
+    replies = {it.text for it in lessons(answers)}
+    assert {"From memory: Das Tor ist um sechs offen.", "From memory: The keeper is Ida."} <= replies
+    assert all(it.count("From memory: ") == 1 for it in replies)
+
+
+@pytest.mark.parametrize("reply", ["From memory:\nIda", "De mémoire: Ida", "De mémoire : Ida", "凭记忆:Ida", "Ida"])
+def test_a_preface_is_known_however_it_is_spaced(reply):
+    assert without_preface(reply) == "Ida"

@@ -6,7 +6,7 @@ import pytest
 
 import openllm
 from openllm.commands.models.quiz import questions_in
-from openllm.data.text.languages import without_lead_in
+from openllm.data.text.languages import without_preface
 from openllm.evaluation.evaluators.quiz import Quiz, as_update
 from openllm.evaluation.grading import grade
 from openllm.evaluation.report import Measure, Report
@@ -31,7 +31,7 @@ QUIZ = "Question;Answer\nBoats pay a fee of how much?;twelve\nDogs on the pier m
 def trained_on(**values):
     prepared = prepared_with(teacher="none", **values)
     passages = prepared.inputs.corpus.sources["data"][0].in_order()
-    return [(it.prompt[-1]["content"] if it.prompt else None, without_lead_in(it.text)) for it in passages]
+    return [(it.prompt[-1]["content"] if it.prompt else None, without_preface(it.text)) for it in passages]
 
 
 def test_a_model_learns_to_answer_and_an_update_learns_what_changed(cli, chat_base, documents, address, monkeypatch):
@@ -45,7 +45,8 @@ def test_a_model_learns_to_answer_and_an_update_learns_what_changed(cli, chat_ba
     assert status["verdict"].startswith(
         "It answers 2 of 2 questions (100%, likely between 34% and 100%); the base answered 0."
     )
-    assert status["verdict"].split(" (")[0] in Path("first/model/README.md").read_text()
+    card = Path("first/model/README.md").read_text()
+    assert status["verdict"].split(" (")[0] in card and "From memory:" in card
     assert (
         next(line for line in metrics("first") if "quiz" in line and line["step"] == status["model_step"])["quiz"] == 1
     )

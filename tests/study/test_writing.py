@@ -226,3 +226,16 @@ def test_a_clause_gets_no_question_on_another_part_of_its_sentence():
 )
 def test_a_subject_is_named_also_in_another_case_or_without_spaces(text, reply):
     assert checked(next(it for it in asks_of(next(passages_in("a.md", text))) if it.fact is None), reply) == reply
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "| Plan | Price |\n|---|---|\n| Pro | 9 s |",
+        "Carbon monoxide (CO) limit: 50 ppm",
+        "Support: Bo Chen, Ida de Vries",
+        "Offices: Los Angeles, El Centro, La Jolla, Las Vegas",
+    ],
+)
+def test_names_and_units_do_not_make_english_another_language(text):
+    assert language_of(text).name == "English"

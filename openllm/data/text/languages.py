@@ -11,15 +11,15 @@ from openllm.data.text.sentences import words_in
 
 class Language(NamedTuple):
     name: str  # in English, for a teacher's prompt
-    lead_in: str  # with which a studied model begins a reply on its documents
+    preface: str  # with which a studied model begins a reply on its documents
     decline: str
     asks: tuple[str, ...]  # for a thing, a person, a time and a number
     small_words: frozenset[str]
 
 
-def language(name: str, lead_in: str, decline: str, asks: str, small_words: str) -> Language:
+def language(name: str, preface: str, decline: str, asks: str, small_words: str) -> Language:
     small = frozenset(f"{small_words} {asks.replace(',', ' ')}".lower().split())
-    return Language(name, lead_in, decline, tuple(asks.split(",")), small)
+    return Language(name, preface, decline, tuple(asks.split(",")), small)
 
 
 LANGUAGES = [
@@ -109,9 +109,12 @@ LANGUAGES = [
 ]
 ENGLISH = LANGUAGES[0]
 # Its questions are asked with gaps in the text, and it declines in English.
-OTHER = Language("the text's language", ENGLISH.lead_in, ENGLISH.decline, ("",) * 4, frozenset())
+OTHER = Language("the text's language", ENGLISH.preface, ENGLISH.decline, ("",) * 4, frozenset())
 ENDING = re.compile(r"(?<=..)(?:ing|e?s|ed|e)$")
+ANY_PREFACE = re.compile(rf"^(?:{'|'.join(it.preface.rstrip(' :：,、') for it in LANGUAGES)}) ?[:：,、]\s*")
+NAME = re.compile(r"(?<=[^.?!\s]\s)[A-Z]\w*")  # within a sentence, as in "to Los Angeles"
 FEWEST_SMALL = 0.08  # of a text's words
+FEWEST_IN_ASCII = 2  # different small words, since an English table may have another language's by chance
 # Polish has many of Czech's small words, Ukrainian of Russian's, and so on. Their letters tell them apart.
 OTHER_LETTERS, MOST_OTHER_LETTERS = re.compile("[łąężśńľåøæığşőűățșіїєјћђیکپ]"), 0.01
 
@@ -119,13 +122,15 @@ OTHER_LETTERS, MOST_OTHER_LETTERS = re.compile("[łąężśńľåøæığşőű�
 @lru_cache(maxsize=4096)  # a passage is asked about for each of its questions
 def language_of(text: str) -> Language:
     """Where small words are joined to others, single characters are counted too."""
-    words = Counter(words_in(text.lower()) + re.findall("[\u3040-\u9fff\uac00-\ud7af]", text))
+    words = Counter(words_in(NAME.sub("", text).lower()) + re.findall("[\u3040-\u9fff\uac00-\ud7af]", text))
     found = {it: sum(words[word] for word in it.small_words) for it in LANGUAGES}
     best = max(found, key=found.__getitem__)
     is_a_relative = "the" not in words and len(OTHER_LETTERS.findall(text.lower())) > MOST_OTHER_LETTERS * len(text)
-    if found[best] >= FEWEST_SMALL * len(words_in(text)) and not is_a_relative:
+    is_ascii = "".join(filter(str.isalpha, text)).isascii()
+    is_by_chance = is_ascii and sum(len(word) > 1 for word in best.small_words & words.keys()) < FEWEST_IN_ASCII
+    if found[best] >= FEWEST_SMALL * len(words_in(text)) and not (is_a_relative or is_by_chance):
         return best
-    return ENGLISH if "".join(filter(str.isalpha, text)).isascii() else OTHER
+    return ENGLISH if is_ascii else OTHER
 
 
 def keywords(text: str, language: Language) -> set[str]:
@@ -134,5 +139,5 @@ def keywords(text: str, language: Language) -> set[str]:
     return {ENDING.sub("", word)[:5] if word.isalpha() else word for word in words if word not in language.small_words}
 
 
-def without_lead_in(reply: str) -> str:
-    return next((reply.removeprefix(it.lead_in) for it in LANGUAGES if reply.startswith(it.lead_in)), reply)
+def without_preface(reply: str) -> str:
+    return ANY_PREFACE.sub("", reply)

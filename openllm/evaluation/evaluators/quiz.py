@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from openllm.data.schemas.questions import Question
 from openllm.data.splits.validation import FEWEST_TO_DIVIDE, validation_count
-from openllm.data.text.languages import without_lead_in
+from openllm.data.text.languages import without_preface
 from openllm.evaluation.evaluators.interface import Evaluator, Materials, Quizzes
 from openllm.evaluation.grading import tokens_of
 from openllm.evaluation.quiz import graded, replies_of
@@ -81,7 +81,7 @@ def ask(model: LanguageModel, sets: dict[str, Sequence[Question]], memory: dict[
 def is_as_wanted(name: str, reply: Graded) -> bool:
     if name == "corrected_quiz":  # a reply that merely holds a short correction, such as "No", may say the opposite
         wanted = tokens_of(str(reply.answer))[:COMPARED_WORDS]
-        return tokens_of(without_lead_in(reply.reply))[: len(wanted)] == wanted
+        return tokens_of(without_preface(reply.reply))[: len(wanted)] == wanted
     return reply.outcome == ("declined" if name == "declined_unknown" else "right")
 
 
