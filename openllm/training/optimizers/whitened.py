@@ -13,7 +13,7 @@ from torch import Tensor
 from openllm.models.kernels.matmul import matmul
 from openllm.training.optimizers.unfused_adamw import UnfusedAdamW
 
-KEPT_SHARE = 0.9  # at 0.75 it keeps nine in ten general answers, but gives a quarter fewer from the documents
+KEPT_SHARE = 0.9  # less keeps more general answers, but gives fewer from the documents and seldom declines
 
 
 class WhitenedAdamW(UnfusedAdamW):
