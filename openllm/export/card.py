@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from openllm.data.text.languages import ENGLISH
 from openllm.evaluation.result import Result
 from openllm.evaluation.statistics import Change, as_perplexity
 from openllm.export.card_edits import MARK, with_users_words
@@ -91,7 +92,8 @@ def change_row(text: str, change: Change) -> tuple[str, ...]:
 def notes(result: Result, settings: Settings) -> list[str]:
     found: list[str] = list(map(without_names, result.warnings))
     if result.chain and "studied" in result.chain[-1]:
-        found.append('A reply on its documents begins with "From memory:", or its translation. It may still be wrong.')
+        preface = ENGLISH.preface.rstrip()
+        found.append(f'A reply on its documents begins with "{preface}", or its translation. It may still be wrong.')
     if result.added_tokens:
         found.append(f"The vocabulary has {result.added_tokens:,} more tokens than the base's.")
     if settings.add_layers:

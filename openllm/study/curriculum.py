@@ -106,9 +106,13 @@ class Curriculum:
             if chance.random() < DECLINE_SHARE and (unanswered := self.unanswered(fact, chance)):
                 yield self.lesson(unanswered)
 
+    @cached_property
+    def opening_tokens(self) -> int:
+        return len(self.tokenizer.encode([self.preface.rstrip()])[0]) + OPENING
+
     def opening_of(self, question: Question) -> read.Passage:
-        lesson, [preface] = self.lesson(question), self.tokenizer.encode([self.preface.rstrip()])
-        return lesson._replace(details={**(lesson.details or {}), "opening": len(preface) + OPENING})
+        lesson = self.lesson(question)
+        return lesson._replace(details={**(lesson.details or {}), "opening": self.opening_tokens})
 
     def reworded(self, question: Question, chance: random.Random) -> str:
         """People use other words than a teacher, leave some out, and often do not name the subject."""

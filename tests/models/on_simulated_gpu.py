@@ -30,7 +30,7 @@ from openllm.training.objectives.anchor import Anchored
 from openllm.training.objectives.next_token import NextToken
 from openllm.training.trainer import Trainer
 from tests.support import fixtures, tiny_models
-from tests.support.commands import metrics
+from tests.support.commands import curve, metrics
 from tests.support.runs import before_step
 from tests.support.simulated_gpu import GPU, KINDS, MEMORY, RULES
 from tests.support.stand_in_kernels import liger  # noqa: F401
@@ -79,10 +79,6 @@ def trainer_of(base, **values):
 def step_of(sequences, length=64):
     ids = np.random.default_rng(0).integers(4, 400, (sequences, length + 1))
     return Step([[Example((Window(row[:-1], row[1:]),))] for row in ids], sequences * length, 0)
-
-
-def losses(run):
-    return [line.get("loss", line.get("eval_loss")) for line in metrics(run)]
 
 
 def test_what_torch_has_cached_counts_as_free(gpu):
@@ -143,7 +139,7 @@ def test_a_base_that_overflows_fp16_trains_in_fp32(cli, gpu, short, family, meth
     done = cli("train", *flags, "--output", "run")
     assert done["device"].endswith("fp32") and any("too large for fp16" in it for it in done["warnings"])
     cli("train", *flags, "--device", "cpu", "--output", "cpu")
-    assert losses("run") == pytest.approx(losses("cpu"), abs=1e-3)
+    assert curve("run") == pytest.approx(curve("cpu"), abs=1e-3)
     assert "Use --precision auto" in cli.fails("train", *flags, "--precision", "fp16", "--output", "refused")
     assert not Path("refused/metrics.jsonl").exists()
 
@@ -209,7 +205,7 @@ def test_a_run_uses_the_kernels_that_agree_and_never_one_that_does_not(cli, shor
     assert set(liger.used) == {"RMSNorm", "RoPE", "cross-entropy"}
     liger.used.clear()
     cli("train", *flags, "--device", "cpu", "--output", "cpu")
-    assert not liger.used and losses("run") == pytest.approx(losses("cpu"), abs=0.02)
+    assert not liger.used and curve("run") == pytest.approx(curve("cpu"), abs=0.02)
 
 
 def test_a_checkpoint_is_sealed_beside_the_next_step_and_holds_its_own(cli, short, monkeypatch):

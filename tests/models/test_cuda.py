@@ -1,4 +1,4 @@
-"""On a real NVIDIA GPU, each kind of run gives what the CPU gives. Without one, these skip."""
+"""On a real NVIDIA GPU, short runs give what the CPU gives. Without one, these skip."""
 
 import itertools
 from importlib.util import find_spec
@@ -9,12 +9,13 @@ import torch
 
 from openllm.training.trainer import Trainer
 from tests.support import fixtures
-from tests.support.commands import die_at, metrics
+from tests.support.commands import curve, die_at
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
     pytest.mark.usefixtures("brief_samples"),
 ]
+TOLERANCE = 0.03
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "phi3", "gpt2", "neox", "opt", "bloom", "mixtral"]
 
 
@@ -24,16 +25,12 @@ def short(job, notes_text):
     return [*job, "--steps", 4, "--accumulation", 1, "--learning-rate", 1e-3, "--eval-data", held_out, "--study", "off"]
 
 
-def curve(run):
-    return [line.get("loss", line.get("eval_loss")) for line in metrics(run)]
-
-
-def assert_follows_cpu(cli, flags, on_gpu=(), tolerance=0.03):
+def assert_follows_cpu(cli, flags, on_gpu=()):
     done = cli("train", *flags, *on_gpu, "--device", "cuda", "--output", "gpu")
     cli("train", *flags, "--device", "cpu", "--output", "cpu")
     assert done["device"].startswith(torch.cuda.get_device_name())
     assert not [it for it in done.get("warnings", []) if "kernel" in it]
-    assert curve("gpu") == pytest.approx(curve("cpu"), abs=tolerance)
+    assert curve("gpu") == pytest.approx(curve("cpu"), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -91,7 +88,7 @@ def test_a_killed_run_with_an_anchor_goes_on_with_or_without_the_gpu(cli, short,
     cli("train", *flags, "--output", "unbroken")
     die_at(cli, monkeypatch, 3, "train", *flags, "--output", "run")
     cli("resume", "run", "--device", device)
-    assert curve("run") == pytest.approx(curve("unbroken"), abs=0.03)
+    assert curve("run") == pytest.approx(curve("unbroken"), abs=TOLERANCE)
 
 
 def test_a_micro_batch_that_runs_out_of_memory_is_halved(cli, short, monkeypatch):

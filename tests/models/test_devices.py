@@ -18,7 +18,7 @@ from openllm.system import machine
 from openllm.system.device import choose_dtype
 from tests.support import fixtures
 from tests.support.absent import without
-from tests.support.commands import metrics
+from tests.support.commands import curve
 
 PRECISIONS = {"ampere": "bf16", "turing": "fp16", "apple": "fp32"}
 ON_GPU = Path(__file__).with_name("on_simulated_gpu.py")
@@ -33,10 +33,6 @@ def on_gpu(kind, **commands):
     results = dict(zip(commands, json.loads(ended.stdout), strict=True))
     assert not any(result["code"] for result in results.values()), ended.stderr
     return results
-
-
-def curve(run):
-    return [line.get("loss", line.get("eval_loss")) for line in metrics(run)]
 
 
 @pytest.mark.usefixtures("brief_samples")

@@ -40,6 +40,11 @@ def losses(run):
     return [{name: value for name, value in line.items() if name != "seconds"} for line in metrics(run)]
 
 
+def curve(run):
+    """The loss of each step and evaluation."""
+    return [line.get("loss", line.get("eval_loss")) for line in metrics(run)]
+
+
 def measures(run):
     """The verdict's, by name."""
     return {it["name"]: it["change"] for it in read(Path(run) / "result.json")["verdict"]["measures"]}

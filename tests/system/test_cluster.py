@@ -10,15 +10,11 @@ import pytest
 import torch
 
 from tests.support import fixtures, tiny_models
-from tests.support.commands import metrics, status, wait_for_step
+from tests.support.commands import curve, status, wait_for_step
 
 
 def processes(count):
     return ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}")
-
-
-def curve(run):
-    return [line.get("loss", line.get("eval_loss")) for line in metrics(run)]
 
 
 @pytest.mark.parametrize(("first", "then", "method"), [("ddp", "fsdp", "full"), ("fsdp", "ddp", "lora")])
