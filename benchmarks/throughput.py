@@ -38,6 +38,7 @@ RATES = ("torch.matmul", "our matmul")
 LITGPT = ["litgpt==0.5.13", "lightning", "lightning-utilities", "torchmetrics", "jsonargparse==4.41.0"]
 LITGPT += ["docstring_parser", "typeshed_client"]
 WARMUP_TURNS = 2
+RELEASE = "in 1.1.0"
 
 
 def make_base(folder: Path, size: str, text: Path) -> None:
@@ -55,7 +56,9 @@ def operations_per_token(base: Path, method: str) -> float:
     return (4 if method == "lora" else 6) * weights + 6 * len(model.layers()) * model.head().in_features * LENGTH
 
 
-def race(names: list[str], options: list[object], rounds: int) -> dict[str, list[dict[str, float]]]:
+def race(
+    names: list[str], options: list[object], rounds: int, release: Path | None
+) -> dict[str, list[dict[str, float]]]:
     pipes = {
         "stdin": subprocess.PIPE,
         "stdout": subprocess.PIPE,
@@ -65,7 +68,10 @@ def race(names: list[str], options: list[object], rounds: int) -> dict[str, list
     }
     command = [sys.executable, "-m", "benchmarks.contenders"]
     processes = {name: subprocess.Popen([*command, json.dumps([name, *options])], **pipes) for name in names}
-    turns: dict[str, list[dict[str, float]]] = {name: [] for name in names}
+    for name in (it for it in names if release and it.startswith(("ours", "shifted"))):
+        arguments = json.dumps([name, *options[:-1]])  # it takes no device
+        processes[f"{name} {RELEASE}"] = subprocess.Popen([*command, arguments], cwd=release, **pipes)
+    turns: dict[str, list[dict[str, float]]] = {name: [] for name in processes}
     for _ in range(WARMUP_TURNS + rounds):
         for name, process in processes.items():
             process.stdin.write("go\n")
@@ -91,7 +97,8 @@ def report(turns: dict[str, list[dict[str, float]]], operations: float) -> None:
             style, unit = (".2f", "pairs") if "DPO" in name else (",.0f", "tokens")
             print(f"{name:24} {spread(speeds[name], style)} {unit}/s, {results[-1]['memory'] / 1e9:.2f} GB")
     # Round by round, since a shared machine's speed drifts between rounds more than within one.
-    for ours, other in [*(("ours", name) for name in (*PEERS, *CUDA_PEERS, *RATES)), *OTHER_PAIRS]:
+    pairs = [("ours", name) for name in (*PEERS, *CUDA_PEERS, *RATES)] + [(it, f"{it} {RELEASE}") for it in speeds]
+    for ours, other in [*pairs, *OTHER_PAIRS]:
         if ours in speeds and other in speeds:
             work = operations if other in RATES else 1
             ratios = [work * mine / theirs for mine, theirs in zip(speeds[ours], speeds[other], strict=True)]
@@ -119,6 +126,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS)
+    parser.add_argument("--release", type=Path, help="a checkout of 1.1.0, to step beside ours")
     options = parser.parse_args()
     options.only = options.only or usual_contenders(options.device, is_llama=bool(options.base))
     if "LitGPT" in options.only and not PEERS_FOLDER.exists():
@@ -130,8 +138,9 @@ def main() -> None:
             base = locate(options.base).fetch("*.json", "*.txt", "*.safetensors")
         else:
             make_base(base := Path(folder, "base"), options.size, options.text)
-        shared = [str(base), str(options.text), options.batch_size, options.compile, options.method, options.device]
-        report(race(options.only, shared, options.rounds), operations_per_token(base, options.method))
+        text = options.text.resolve()
+        shared = [str(base), str(text), options.batch_size, options.compile, options.method, options.device]
+        report(race(options.only, shared, options.rounds, options.release), operations_per_token(base, options.method))
 
 
 if __name__ == "__main__":
