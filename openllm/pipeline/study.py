@@ -15,7 +15,7 @@ from openllm.evaluation.evaluators.interface import Quizzes
 from openllm.evaluation.grading import holds
 from openllm.evaluation.quiz import replies_of
 from openllm.hub.model_files import ModelFiles, locate
-from openllm.messages import UserError, caveat, tell, warn
+from openllm.messages import Message, UserError, caveat, tell, warn
 from openllm.messages.phases import phase
 from openllm.pipeline.ingest import Inputs
 from openllm.runs import manifest
@@ -76,10 +76,11 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
         new=len(questions.facts) - len(known),
     )
     held_out = [curriculum.prefaced(it).as_passage() for it in questions.held_out]
+    validation = Source(title=Message("the held-out questions")).with_parts([lambda: iter(held_out)])
     sources = {
         # Every fact is asked for equally often, so no file, such as one of questions, outweighs the others.
         "data": [replace(corpus.sources["data"][0].with_parts(curriculum.parts()), sizes=Counter())],
-        "eval_data": corpus.sources["eval_data"] or [Source().with_parts([lambda: iter(held_out)])],
+        "eval_data": corpus.sources["eval_data"] or [validation],
     }
     changed = [it for it in questions.held_out if it.answers[0] not in answers] if known else []
     corrected = list(filter(is_correction, itertools.chain(*questions.facts)))

@@ -41,6 +41,7 @@ class Source:
     """The text that one setting names."""
 
     names: list[str] = field(default_factory=list)  # absolute paths, and Hub names with their commits
+    title: str = ""  # in place of names, for text that a run made
     shards: list[Shard] = field(default_factory=list)
     characters: int | None = None  # unknown for a stream
     skipped: Skipped = field(default_factory=Skipped)
@@ -61,7 +62,7 @@ class Source:
     def label(self) -> str:
         """A name for messages, which shows no folders."""
         names = [printable(Path(name).name) if is_local(name) else name.partition("@")[0] for name in self.names]
-        return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        return self.title or ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
     @property
     def size_in_all(self) -> int | None:

@@ -72,7 +72,7 @@ def candidates(corpus: Corpus, given: str, cut_from: str, encoder: Encoder) -> l
             caveat(
                 "Only the first {count:,} tokens of {label} are scored; see --eval-tokens.",
                 count=eval_set.token_count,
-                label=source.label or Message("the held-out questions"),  # which studying made, so they have no file
+                label=source.label,
             )
         return [Candidates(eval_set)]
     tokens, fewest = settings.eval_tokens or DEFAULT_TOKENS, 0 if settings.eval_tokens else FEWEST_PASSAGES
