@@ -62,7 +62,7 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
         lambda: write_questions(material, inherited, inputs, artifacts, run), may_take_days=True
     )
     by_passage = store.by_passage(material.studied) | written.questions
-    questions = divide(itertools.chain(*by_passage.values()), given)
+    questions = divide(itertools.chain(*by_passage.values()), given, material.own)
     if not questions.held_out:
         raise UserError(
             "There is too little to study in {label}. Give more text.", label=corpus.sources["data"][0].label

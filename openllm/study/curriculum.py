@@ -23,7 +23,8 @@ from openllm.study.spelling import wording_of
 
 ROUNDS = 48  # in each, a new fact is asked for once
 REHEARSALS = 6  # of a fact that the base has learned already
-OTHER_EPOCHS = 4  # over what the data holds beside documents
+OWN_ROUNDS = 12  # of the user's own questions, which often come several to a fact
+OTHER_EPOCHS = 4  # over conversations and code beside the documents
 RULE_SHARE, DECLINE_SHARE = 0.35, 0.25  # of a round's facts
 DROPPED_WORDS, WITH_STRAY_WORD = 0.12, 0.3
 # A sentence is soon known by heart. Choosing it takes longer, and its first tokens are enough to practise that.
@@ -67,6 +68,7 @@ class Curriculum:
     def stray_words(self) -> list[str]:
         """That the documents do not have."""
         texts = {question.passage for group in self.questions.facts for question in group}
+        texts |= {question.passage for question in self.questions.own}
         used = set[str]().union(*(keywords(text, language_of(text)) for text in texts))
         return [word for word in common_words(self.tokenizer) if not keywords(word, language_of(word)) & used]
 
@@ -91,6 +93,8 @@ class Curriculum:
     def parts(self) -> list[Part]:
         starts = range(0, len(self.questions.facts), FACTS_IN_PART)
         rounds: list[Part] = [partial(self.round, number, start) for number in range(ROUNDS) for start in starts]
+        own_starts = range(0, len(self.questions.own), FACTS_IN_PART)
+        rounds += [partial(self.own_round, number, start) for number in range(OWN_ROUNDS) for start in own_starts]
         return rounds + [partial(iter, group) for group in read.in_groups(self.others, 2**15)] * OTHER_EPOCHS
 
     def round(self, number: int, start: int) -> Iterator[read.Passage]:
@@ -105,6 +109,13 @@ class Curriculum:
             yield (self.opening_of if is_opening else self.lesson)(fact._replace(text=text))
             if chance.random() < DECLINE_SHARE and (unanswered := self.unanswered(fact, chance)):
                 yield self.lesson(unanswered)
+
+    def own_round(self, number: int, start: int) -> Iterator[read.Passage]:
+        """Their answers are never cut short, since they often begin by repeating the question."""
+        chance = random.Random(repr((self.seed, "own", number, start)))
+        for question in self.questions.own[start : start + FACTS_IN_PART]:
+            text = self.varied(question.text, "", chance) if number % 3 else question.text
+            yield self.lesson(question._replace(text=text))
 
     @cached_property
     def opening_tokens(self) -> int:
@@ -132,7 +143,7 @@ class Curriculum:
         if self.stray_words and chance.random() < WITH_STRAY_WORD:
             words.insert(chance.randint(1, len(words)), chance.choice(self.stray_words))
         text = " ".join(words) + "?" * text.endswith("?")
-        return chance.choices([text, f"{subject}: {text}", text.lower().rstrip("?")], [7, 2, 1])[0]
+        return chance.choices([text, f"{subject}: {text}" if subject else text, text.lower().rstrip("?")], [7, 2, 1])[0]
 
     def unanswered(self, like: Question, chance: random.Random) -> Question | None:
         """One that the teacher wrote without the documents, or a studied one about other things."""

@@ -20,7 +20,8 @@ CODE_SIGNS, MOST_CODE_SIGNS = re.compile(r"[_={}\[\]<>]|\w\(|;$", re.M), 0.012  
 class Material(NamedTuple):
     passages: list[Passage]  # of the documents, each once
     studied: list[Question]  # that name their passage, as those from `study` do
-    others: list[read.Passage]  # conversations, the user's own questions and source code
+    own: list[Question]  # the user's other questions, such as an FAQ
+    others: list[read.Passage]  # conversations and source code
 
     @property
     def unstudied(self) -> list[Passage]:
@@ -61,11 +62,13 @@ def whole_documents(data: Iterable[read.Passage], joins_parts: bool) -> Iterator
 
 
 def material_in(data: Iterable[read.Passage], joins_parts: bool = False) -> Material:
-    passages, studied, others = dict[str, Passage](), list[Question](), list[read.Passage]()
+    passages, studied, own, others = dict[str, Passage](), list[Question](), list[Question](), list[read.Passage]()
     for pieces in whole_documents(data, joins_parts):
         path, text = pieces[0].path or "", "".join(piece.text + "\n\n" * piece.ends for piece in pieces)
         if (question := question_in(pieces[0])) and question.passage and question.subject:
             studied.append(question)
+        elif question and len(pieces[0].prompt or ()) == 1:  # with a system prompt, it is a conversation
+            own.append(Question(question.text, question.answers[:1], passage=f"{question.text}\n{question.answers[0]}"))
         elif pieces[0].prompt is None and (path.lower().endswith(DOCUMENTS) or is_prose(text)):
             for passage in passages_in(path, text):
                 passages.setdefault(passage.key, passage)
@@ -78,4 +81,4 @@ def material_in(data: Iterable[read.Passage], joins_parts: bool = False) -> Mate
             "Left out: {count:,} {count:question|questions} on passages that the documents no longer have.",
             count=outdated,
         )
-    return Material(list(passages.values()), current, others)
+    return Material(list(passages.values()), current, own, others)

@@ -16,7 +16,7 @@ from openllm.evaluation.grading import declines
 from openllm.study.answers import THING, Answer
 from openllm.study.corrections import as_corrected, is_correction
 from openllm.study.rules import rule_question
-from openllm.study.spelling import spelling_of, wording_of
+from openllm.study.spelling import spelling_of, spellings_of, wording_of
 
 MOST_HELD_OUT, MOST_HELD_OUT_UNANSWERED = 96, 24
 FEWEST_STUDIED = 2  # questions that a fact keeps
@@ -29,6 +29,7 @@ class Divided(NamedTuple):
     unanswered: list[Question]  # to learn to decline
     held_out: list[Question]
     held_out_unanswered: list[Question]
+    own: list[Question]  # the user's, with their answers
 
 
 def asks_any_of(quiz: list[Question]) -> Callable[[Passage], bool]:
@@ -72,10 +73,10 @@ def asked_anew(question: Question) -> Question:
     return question._replace(text=f"{question.subject}: {text}")
 
 
-def without_answered(questions: list[Question]) -> list[Question]:
-    """A question that was to be declined goes if any passage may answer it."""
+def without_answered(questions: list[Question], own: list[Question]) -> list[Question]:
+    """A question that was to be declined goes if any passage may answer it, or any of the user's answers."""
     passages: dict[str, set[int]] = {}  # by keyword
-    for at, text in enumerate(dict.fromkeys(it.passage for it in questions)):
+    for at, text in enumerate(dict.fromkeys(it.passage for it in questions + own)):
         for word in keywords(text, language_of(text)):
             passages.setdefault(word, set()).add(at)
 
@@ -88,12 +89,21 @@ def without_answered(questions: list[Question]) -> list[Question]:
     return [it for it in questions if not (is_unanswered(it) and is_covered(it))]
 
 
-def divide(questions: Iterable[Question], quiz: Iterable[Question]) -> Divided:
+def without_rivals(questions: list[Question], own: Iterable[Question]) -> tuple[list[Question], list[Question]]:
+    """Where both ask the same, the user's answer replaces a teacher's, and a correction replaces the user's."""
+    corrected = {spelling_of(it) for it in questions if not (it.asked_for or is_unanswered(it))}
+    own = [it for it in own if spelling_of(it) not in corrected]
+    asked = set(map(spelling_of, own))
+    return [it for it in questions if not (asked and spellings_of(it) & asked)], own
+
+
+def divide(questions: Iterable[Question], quiz: Iterable[Question], own: Iterable[Question] = ()) -> Divided:
     """No question of the user's quiz is studied, even if a teacher thought of it too."""
     forbidden = set(map(spelling_of, quiz))
+    questions, own = without_rivals(as_corrected(questions), own)
     facts: dict[tuple[str, str], list[Question]] = {}
     unanswered: dict[str, Question] = {}
-    for question in without_answered([it for it in as_corrected(questions) if spelling_of(it) not in forbidden]):
+    for question in without_answered([it for it in questions if spelling_of(it) not in forbidden], own):
         if is_unanswered(question):
             unanswered.setdefault(question.text, question)
         else:
@@ -103,4 +113,4 @@ def divide(questions: Iterable[Question], quiz: Iterable[Question]) -> Divided:
     count, texts = min(MOST_HELD_OUT_UNANSWERED, len(declined) // 4), {it.text for it in held_out}
     studied = [[it for it in group if it.text not in texts] or group for group in facts.values()]
     taught = {it.text for group in studied for it in group}
-    return Divided(studied, declined[count:], [it for it in held_out if it.text not in taught], declined[:count])
+    return Divided(studied, declined[count:], [it for it in held_out if it.text not in taught], declined[:count], own)

@@ -22,7 +22,7 @@ class Words:
 
 def lessons(answers, subject="Harbour"):
     facts = [[Question(text, (answer,), "a.md", answer, subject)] for text, answer in answers.items()]
-    curriculum = Curriculum(Divided(facts, [], [], []), [], set(), Words(), seed=0)
+    curriculum = Curriculum(Divided(facts, [], [], [], []), [], set(), Words(), seed=0)
     return [it for part in curriculum.parts() for it in part()]
 
 

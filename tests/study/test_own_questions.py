@@ -1,0 +1,63 @@
+"""The user's own questions beside their documents."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from openllm.data.schemas.questions import Question
+from openllm.study.corrections import correction, with_corrections
+from openllm.study.curriculum import OTHER_EPOCHS, OWN_ROUNDS
+from openllm.study.documents import material_in
+from openllm.study.quiz_set import divide
+from tests.support.fixtures import write_rows
+from tests.support.phases import prepared_with
+
+GATE = "The gate opens at 6."
+WRITTEN = Question("When does the gate open?", (GATE,), "a.md", GATE, "Harbour", "6")
+
+
+def own(text, answer):
+    return material_in([Question(text, (answer,)).as_passage()]).own
+
+
+def answers(divided):
+    return [it.answers[0] for group in (*divided.facts, divided.unanswered, divided.own) for it in group]
+
+
+@pytest.mark.usefixtures("hub")
+def test_each_is_studied_with_the_users_answer_and_one_with_a_system_prompt_stays_as_it_is(chat_base, documents):
+    rows = [
+        {"question": "Who is the keeper of the lighthouse here?", "answer": "Oda."},
+        {"question": "Where is the ferry now?", "answer": "We do not know."},
+        {"question": "What is a beetle?", "answer": "INSECT", "system": "Shout."},
+    ]
+    data = [str(documents), str(write_rows(Path("own.jsonl"), rows))]
+    lessons = list(
+        prepared_with(base=str(chat_base), data=data, teacher="none").inputs.corpus.sources["data"][0].in_order()
+    )
+    counts = Counter(it.text for it in lessons)
+    assert counts["From memory: Oda."] == counts["From memory: We do not know."] == OWN_ROUNDS
+    assert counts["INSECT"] == OTHER_EPOCHS
+    wordings = {it.prompt[-1]["content"] for it in lessons if it.text == "From memory: Oda."}
+    assert rows[0]["question"] in wordings and len(wordings) > 2 and not any(it.startswith(":") for it in wordings)
+
+
+def test_it_replaces_a_teachers_question_that_asks_the_same():
+    assert answers(divide([WRITTEN], [], own("when does the gate open", "At 7."))) == ["At 7."]
+
+
+def test_what_it_answers_is_not_declined():
+    declined = WRITTEN._replace(text="Has the Harbour a sauna?", answers=("The documents do not say.",), asked_for="")
+    assert declined.answers[0] in answers(divide([WRITTEN, declined], []))
+    assert answers(divide([WRITTEN, declined], [], own("Where is the sauna?", "By the pier."))) == [
+        GATE,
+        "By the pier.",
+    ]
+
+
+def test_a_correction_replaces_it_and_still_does_in_an_update():
+    corrected = correction(WRITTEN.text, "At 8.")
+    inherited = with_corrections({"gate": [WRITTEN], "correction": [corrected]})["gate"]
+    for studied in ([WRITTEN, corrected], inherited):
+        assert answers(divide(studied, [], own(WRITTEN.text, "At 7."))) == ["At 8."]
