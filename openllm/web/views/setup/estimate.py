@@ -13,7 +13,8 @@ from openllm.web.views.setup.choices import Choices
 FOLLOW_THE_DATA = ("steps", "batch_size", "accumulation")
 NOT_PLANNED = {"push_to": None, "public": False, "overwrite": False, "backup_data": False}
 # From the runs of docs/performance.md: for each character, with 135M weights on two cores.
-SECONDS_STUDYING, SECONDS_READING, MEASURED_WEIGHTS, MEASURED_CORES = 0.23, 0.012, 135 * 10**6, 2
+# Studying takes a third less for long sentences, and a third more for a handbook's short ones.
+SECONDS_STUDYING, SECONDS_READING, MEASURED_WEIGHTS, MEASURED_CORES = 0.18, 0.012, 135 * 10**6, 2
 SECONDS_BESIDE, MOST_USEFUL_CORES = 180, 8  # sampling and scoring take some time, however short the text
 MOST_CHARACTERS_READ = 11 * 10**6  # three times over, in a default run on a CPU
 
