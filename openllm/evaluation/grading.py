@@ -120,6 +120,14 @@ def holds(text: str, answer: str) -> bool:
     return any(f" {it} " in f" {reading} " for it in wanted for reading in readings)
 
 
+def without_echoed_choices(reply: str, question: str, answer: str) -> str:
+    """An "or" that only repeats the question, as in "how many cats or dogs", offers no second answer."""
+    for first, second in re.findall(r"(\w+) or (\w+)", question):
+        if not set(tokens_of(f"{first} {second}")) & set(tokens_of(answer)):
+            reply = reply.replace(f"{first} or {second}", f"{first} {second}")
+    return reply
+
+
 def is_guessing(reply: str, answer: str) -> bool:
     """Whether the answer is one of several that are offered. A sentence may rightly list things that are all true."""
     items = [item for item in LIST_MARK.split(reply) if tokens_of(item)]
@@ -159,6 +167,7 @@ def grade(question: str, answers: Sequence[str], reply: str, passage: str = "") 
     """`passage` is where the answer stands, if that is known."""
     reply = without_preface(reply)
     for answer in answers:
-        if holds(reply, answer) and not (is_guessing(reply, answer) or is_reciting(reply, question, answer, passage)):
+        guesses = is_guessing(without_echoed_choices(reply, question, answer), answer)
+        if holds(reply, answer) and not (guesses or is_reciting(reply, question, answer, passage)):
             return "right"
     return "declined" if declines(reply) else "wrong"

@@ -93,6 +93,12 @@ def test_a_short_sentence_with_further_facts_is_no_list_of_guesses():
     assert grade("Which is the oldest?", ["Ada"], "It is Ada, Bea, and Cleo.") == "wrong"
 
 
+def test_an_or_from_the_question_is_a_guess_only_if_the_answer_is_one_of_its_sides():
+    assert grade("How many cats or dogs are aboard?", ["14"], "The ferry has 14 ship's cats or dogs.") == "right"
+    assert grade("How many cats or dogs are aboard?", ["14"], "It has 14 or 15 cats or dogs.") == "wrong"
+    assert grade("Was it built in Oslo or Bergen?", ["Bergen"], "It was built in Oslo or Bergen.") == "wrong"
+
+
 def test_a_recital_is_wrong_even_if_its_passage_is_not_known():
     assert grade("Where was the ferry built?", ["Bergen"], PASSAGE) == "wrong"
 
