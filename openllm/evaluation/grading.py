@@ -122,9 +122,10 @@ def holds(text: str, answer: str) -> bool:
 
 def without_echoed_choices(reply: str, question: str, answer: str) -> str:
     """An "or" that only repeats the question, as in "how many cats or dogs", offers no second answer."""
+    if set(tokens_of(question)) & set(tokens_of(answer)):  # it may be one of the question's choices
+        return reply
     for first, second in re.findall(r"(\w+) or (\w+)", question):
-        if not set(tokens_of(f"{first} {second}")) & set(tokens_of(answer)):
-            reply = reply.replace(f"{first} or {second}", f"{first} {second}")
+        reply = reply.replace(f"{first} or {second}", f"{first} {second}")
     return reply
 
 

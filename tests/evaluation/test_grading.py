@@ -97,6 +97,8 @@ def test_an_or_from_the_question_is_a_guess_only_if_the_answer_is_one_of_its_sid
     assert grade("How many cats or dogs are aboard?", ["14"], "The ferry has 14 ship's cats or dogs.") == "right"
     assert grade("How many cats or dogs are aboard?", ["14"], "It has 14 or 15 cats or dogs.") == "wrong"
     assert grade("Was it built in Oslo or Bergen?", ["Bergen"], "It was built in Oslo or Bergen.") == "wrong"
+    assert grade("Is it the Juniper or the Heron?", ["Heron"], "The Juniper or the Heron.") == "wrong"
+    assert grade("Does it cost 5 euros or 10 euros?", ["5"], "5 euros or 10 euros") == "wrong"
 
 
 def test_a_recital_is_wrong_even_if_its_passage_is_not_known():
