@@ -19,7 +19,7 @@ from openllm.study.corrections import is_correction
 from openllm.study.facts import Fact
 from openllm.study.quiz_set import Divided
 from openllm.study.rules import rule_question
-from openllm.study.spelling import wording_of
+from openllm.study.spelling import spelling_of, wording_of
 
 ROUNDS = 48  # in each, a new fact is asked for once
 REHEARSALS = 6  # of a fact that the base has learned already
@@ -106,16 +106,22 @@ class Curriculum:
                 continue
             text = fact.text if number < len(group) and not is_known else self.reworded(fact, chance)
             is_opening = chance.random() < OPENING_SHARE and not is_known  # a rehearsal is too rare to cut short
-            yield (self.opening_of if is_opening else self.lesson)(fact._replace(text=text))
+            yield (self.opening_of if is_opening else self.lesson)(self.asked_as(fact, text))
             if chance.random() < DECLINE_SHARE and (unanswered := self.unanswered(fact, chance)):
                 yield self.lesson(unanswered)
 
     def own_round(self, number: int, start: int) -> Iterator[read.Passage]:
-        """Their answers are never cut short, since they often begin by repeating the question."""
+        """No word is dropped, since a short answer such as "No" depends on each. Nor is an answer cut short."""
         chance = random.Random(repr((self.seed, "own", number, start)))
         for question in self.questions.own[start : start + FACTS_IN_PART]:
-            text = self.varied(question.text, "", chance) if number % 3 else question.text
-            yield self.lesson(question._replace(text=text))
+            is_varied = number % 3 and "\n" not in question.text
+            text = self.varied(question.text, "", chance, dropped=0) if is_varied else question.text
+            yield self.lesson(self.asked_as(question, text))
+
+    def asked_as(self, question: Question, text: str) -> Question:
+        """Unless chance has made that a question on which the model is scored."""
+        reworded = question._replace(text=text)
+        return question if spelling_of(reworded) in self.questions.forbidden else reworded
 
     @cached_property
     def opening_tokens(self) -> int:
@@ -137,9 +143,9 @@ class Curriculum:
         answer = chance.choice(answers_in(Fact(reply, sentence), language) or [Answer(reply, THING)])
         return rule_question(reply if chance.random() < 0.5 else sentence, answer, language, chance)
 
-    def varied(self, text: str, subject: str, chance: random.Random) -> str:
+    def varied(self, text: str, subject: str, chance: random.Random, dropped: float = DROPPED_WORDS) -> str:
         first, *rest = text.rstrip("?").split() or [""]
-        words = [first, *(word for word in rest if len(rest) < 4 or chance.random() > DROPPED_WORDS)]
+        words = [first, *(word for word in rest if len(rest) < 4 or chance.random() >= dropped)]
         if self.stray_words and chance.random() < WITH_STRAY_WORD:
             words.insert(chance.randint(1, len(words)), chance.choice(self.stray_words))
         text = " ".join(words) + "?" * text.endswith("?")

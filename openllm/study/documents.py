@@ -47,6 +47,11 @@ def is_prose(text: str) -> bool:
     return len(CODE_SIGNS.findall(prose)) <= MOST_CODE_SIGNS * len(prose) + 2
 
 
+def is_plain(row: read.Passage) -> bool:
+    """A question with a system prompt, earlier turns or tools is a conversation."""
+    return len(row.prompt or ()) == 1 and not (row.details or {}).get("options")
+
+
 def whole_documents(data: Iterable[read.Passage], joins_parts: bool) -> Iterator[list[read.Passage]]:
     """Each as the pieces in which it was read. `joins_parts` undoes --split-on, which would lose the headings."""
     pieces: list[read.Passage] = []
@@ -67,7 +72,7 @@ def material_in(data: Iterable[read.Passage], joins_parts: bool = False) -> Mate
         path, text = pieces[0].path or "", "".join(piece.text + "\n\n" * piece.ends for piece in pieces)
         if (question := question_in(pieces[0])) and question.passage and question.subject:
             studied.append(question)
-        elif question and len(pieces[0].prompt or ()) == 1:  # with a system prompt, it is a conversation
+        elif question and is_plain(pieces[0]):
             own.append(Question(question.text, question.answers[:1], passage=f"{question.text}\n{question.answers[0]}"))
         elif pieces[0].prompt is None and (path.lower().endswith(DOCUMENTS) or is_prose(text)):
             for passage in passages_in(path, text):

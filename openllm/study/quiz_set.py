@@ -3,16 +3,15 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
 import xxhash
 
 from openllm.data.passages import Passage
 from openllm.data.schemas.questions import Question, question_in
-from openllm.data.text.languages import keywords, language_of
+from openllm.data.text.languages import LANGUAGES, keywords, language_of
 from openllm.data.text.sentences import words_in
-from openllm.evaluation.grading import declines
 from openllm.study.answers import THING, Answer
 from openllm.study.corrections import as_corrected, is_correction
 from openllm.study.rules import rule_question
@@ -22,6 +21,7 @@ MOST_HELD_OUT, MOST_HELD_OUT_UNANSWERED = 96, 24
 FEWEST_STUDIED = 2  # questions that a fact keeps
 MOST_ALIKE = 0.6  # the share of two questions' words that both have
 MOST_COVERED = 0.5  # the share of a question's words that one passage may have, if it is to be declined
+DECLINES = {it.decline for it in LANGUAGES}
 
 
 class Divided(NamedTuple):
@@ -30,6 +30,7 @@ class Divided(NamedTuple):
     held_out: list[Question]
     held_out_unanswered: list[Question]
     own: list[Question]  # the user's, with their answers
+    forbidden: Set[str] = frozenset()  # the spellings of the quiz and of the held-out questions
 
 
 def asks_any_of(quiz: list[Question]) -> Callable[[Passage], bool]:
@@ -56,7 +57,7 @@ def lot_of(question: Question) -> int:
 
 
 def is_unanswered(question: Question) -> bool:
-    return not (question.asked_for or is_correction(question)) and declines(question.answers[0])
+    return not (question.asked_for or is_correction(question)) and question.answers[0] in DECLINES
 
 
 def least_alike(group: list[Question]) -> Question | None:
@@ -91,14 +92,15 @@ def without_answered(questions: list[Question], own: list[Question]) -> list[Que
 
 def without_rivals(questions: list[Question], own: Iterable[Question]) -> tuple[list[Question], list[Question]]:
     """Where both ask the same, the user's answer replaces a teacher's, and a correction replaces the user's."""
-    corrected = {spelling_of(it) for it in questions if not (it.asked_for or is_unanswered(it))}
+    by_hand = (it for it in questions if not (it.asked_for or is_unanswered(it)))
+    corrected = set[str]().union(*map(spellings_of, by_hand))
     own = [it for it in own if spelling_of(it) not in corrected]
     asked = set(map(spelling_of, own))
-    return [it for it in questions if not (asked and spellings_of(it) & asked)], own
+    return [it for it in questions if not (asked and spelling_of(Question(it.text, ())) in asked)], own
 
 
 def divide(questions: Iterable[Question], quiz: Iterable[Question], own: Iterable[Question] = ()) -> Divided:
-    """No question of the user's quiz is studied, even if a teacher thought of it too."""
+    """A teacher's question is not studied if the user's quiz has it too."""
     forbidden = set(map(spelling_of, quiz))
     questions, own = without_rivals(as_corrected(questions), own)
     facts: dict[tuple[str, str], list[Question]] = {}
@@ -109,8 +111,11 @@ def divide(questions: Iterable[Question], quiz: Iterable[Question], own: Iterabl
         else:
             facts.setdefault((question.subject, question.answers[0]), []).append(question)
     held_out = sorted(filter(None, map(least_alike, facts.values())), key=lot_of)[:MOST_HELD_OUT]
+    held_out = [it for it in held_out if all(likeness(it, other) <= MOST_ALIKE for other in own)]
     declined = sorted(unanswered.values(), key=lot_of)
     count, texts = min(MOST_HELD_OUT_UNANSWERED, len(declined) // 4), {it.text for it in held_out}
     studied = [[it for it in group if it.text not in texts] or group for group in facts.values()]
     taught = {it.text for group in studied for it in group}
-    return Divided(studied, declined[count:], [it for it in held_out if it.text not in taught], declined[:count], own)
+    held_out = [it for it in held_out if it.text not in taught]
+    forbidden |= set(map(spelling_of, held_out))
+    return Divided(studied, declined[count:], held_out, declined[:count], own, forbidden)

@@ -5,7 +5,7 @@ from openllm.data.text.languages import without_preface
 from openllm.evaluation.grading import grade
 from openllm.study.corrections import correction
 from openllm.study.curriculum import OPENING, Curriculum
-from openllm.study.quiz_set import Divided
+from openllm.study.quiz_set import Divided, divide
 
 
 class Words:
@@ -51,6 +51,19 @@ def test_a_question_to_decline_keeps_the_words_that_many_facts_share():
     things = {"carries": "coal", "tows": "logs", "brings": "salt", "fetches": "hay"}
     answers = {f"Which barge {verb} it?": f"The barge {verb} {thing}." for verb, thing in things.items()}
     assert declined(answers) == {"Which barge violin it?"}
+
+
+def test_dropping_a_word_never_makes_a_question_of_the_quiz():
+    fact = Question("When does the main gate open on Sunday?", ("It opens at 6.",), "a.md", "It opens at 6.", "Harbour")
+    quiz = Question("When does the gate open on Sunday?", ("6",))
+
+    def asked(given):
+        parts = (
+            part for seed in range(8) for part in Curriculum(divide([fact], given), [], set(), Words(), seed).parts()
+        )
+        return {it.prompt[-1]["content"] for part in parts for it in part()}
+
+    assert quiz.text in asked([]) and quiz.text not in asked([quiz])
 
 
 def test_a_row_and_a_column_are_never_declined_together():

@@ -10,6 +10,7 @@ from openllm.study.corrections import correction, with_corrections
 from openllm.study.curriculum import OTHER_EPOCHS, OWN_ROUNDS
 from openllm.study.documents import material_in
 from openllm.study.quiz_set import divide
+from openllm.study.spelling import wording_of
 from tests.support.fixtures import write_rows
 from tests.support.phases import prepared_with
 
@@ -40,11 +41,27 @@ def test_each_is_studied_with_the_users_answer_and_one_with_a_system_prompt_stay
     assert counts["From memory: Oda."] == counts["From memory: We do not know."] == OWN_ROUNDS
     assert counts["INSECT"] == OTHER_EPOCHS
     wordings = {it.prompt[-1]["content"] for it in lessons if it.text == "From memory: Oda."}
+    assert all(set(rows[0]["question"].lower()[:-1].split()) <= set(it.lower().rstrip("?").split()) for it in wordings)
     assert rows[0]["question"] in wordings and len(wordings) > 2 and not any(it.startswith(":") for it in wordings)
 
 
 def test_it_replaces_a_teachers_question_that_asks_the_same():
     assert answers(divide([WRITTEN], [], own("when does the gate open", "At 7."))) == ["At 7."]
+
+
+def test_it_leaves_a_teachers_question_that_names_a_subject():
+    named = WRITTEN._replace(text=f"Harbour: {WRITTEN.text}")
+    assert answers(divide([named], [], own(WRITTEN.text, "At 7."))) == [GATE, "At 7."]
+
+
+def test_no_question_like_it_is_held_out():
+    [held_out] = divide([WRITTEN], []).held_out
+    assert not divide([WRITTEN], [], own(f"{wording_of(held_out)} exactly?", GATE)).held_out
+
+
+def test_one_with_tools_is_a_conversation():
+    row = Question("Which gate?", ("Two.",)).as_passage({"tools": [{"type": "function", "function": {"name": "f"}}]})
+    assert material_in([row]).others == [row]
 
 
 def test_what_it_answers_is_not_declined():
@@ -56,8 +73,9 @@ def test_what_it_answers_is_not_declined():
     ]
 
 
-def test_a_correction_replaces_it_and_still_does_in_an_update():
-    corrected = correction(WRITTEN.text, "At 8.")
+@pytest.mark.parametrize("answer", ["At 8.", "We do not know yet."])
+def test_a_correction_replaces_it_and_still_does_in_an_update(answer):
+    corrected = correction(WRITTEN.text, answer)
     inherited = with_corrections({"gate": [WRITTEN], "correction": [corrected]})["gate"]
     for studied in ([WRITTEN, corrected], inherited):
-        assert answers(divide(studied, [], own(WRITTEN.text, "At 7."))) == ["At 8."]
+        assert answers(divide(studied, [], own(WRITTEN.text, "At 7."))) == [answer]
