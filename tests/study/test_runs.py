@@ -36,6 +36,7 @@ def trained_on(**values):
 
 def test_a_model_learns_to_answer_and_an_update_learns_what_changed(cli, chat_base, documents, address, monkeypatch):
     monkeypatch.setattr(curriculum, "ROUNDS", 120)
+    monkeypatch.setattr(curriculum, "REHEARSALS", 15)  # an eighth, as in a real run
     monkeypatch.setattr(curriculum, "OPENING", 64)  # its tokens are single letters
     monkeypatch.setattr("openllm.evaluation.quiz.LONGEST_REPLY", 48)
     Path("quiz.csv").write_text(QUIZ)
