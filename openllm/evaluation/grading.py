@@ -168,7 +168,8 @@ def grade(question: str, answers: Sequence[str], reply: str, passage: str = "") 
     """`passage` is where the answer stands, if that is known."""
     reply = without_preface(reply)
     for answer in answers:
-        guesses = is_guessing(without_echoed_choices(reply, question, answer), answer)
-        if holds(reply, answer) and not (guesses or is_reciting(reply, question, answer, passage)):
+        if not holds(reply, answer) or is_guessing(without_echoed_choices(reply, question, answer), answer):
+            continue
+        if not is_reciting(reply, question, answer, passage):
             return "right"
     return "declined" if declines(reply) else "wrong"
