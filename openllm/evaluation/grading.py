@@ -13,7 +13,8 @@ Outcome = Literal["right", "wrong", "declined"]
 # A reply beyond either of these counts only by its first sentence, and not at all if it copies more of the passage.
 MOST_SENTENCES, MOST_WORDS = 2, 40
 JOINED = f"{UNSPACED}\uac00-\ud7af"  # each character is a token, since Korean too joins small words to a name
-TOKEN = re.compile(rf"[{JOINED}]|(?:(?<![\w-])-)?\d+(?:\.\d+)*|(?:[^\W\d_{JOINED}]|[{MARKS}])+")
+SIGNED_LETTER = r"[a-z](?:\+\+|[+#](?!\w))"  # C++ is not C, nor is the grade A+ an A
+TOKEN = re.compile(rf"[{JOINED}]|{SIGNED_LETTER}|(?:(?<![\w-])-)?\d+(?:\.\d+)*|(?:[^\W\d_{JOINED}]|[{MARKS}])+")
 ARTICLES = {"a", "an", "the"}
 ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
 NUMBERS = {word: at for at, word in enumerate(f"{ONES} eighteen nineteen".split())}
@@ -129,8 +130,9 @@ def without_echoed_choices(reply: str, question: str, answer: str) -> str:
     return reply
 
 
-def is_guessing(reply: str, answer: str) -> bool:
+def is_guessing(reply: str, question: str, answer: str) -> bool:
     """Whether the answer is one of several that are offered. A sentence may rightly list things that are all true."""
+    reply = without_echoed_choices(reply, question, answer)
     items = [item for item in LIST_MARK.split(reply) if tokens_of(item)]
     size = len(tokens_of(answer))
     if len(items) <= len(LIST_MARK.split(answer)) or not any(holds(item, answer) for item in items):
@@ -168,8 +170,7 @@ def grade(question: str, answers: Sequence[str], reply: str, passage: str = "") 
     """`passage` is where the answer stands, if that is known."""
     reply = without_preface(reply)
     for answer in answers:
-        if not holds(reply, answer) or is_guessing(without_echoed_choices(reply, question, answer), answer):
-            continue
-        if not is_reciting(reply, question, answer, passage):
+        is_given = holds(reply, answer) and not is_guessing(reply, question, answer)
+        if is_given and not is_reciting(reply, question, answer, passage):
             return "right"
     return "declined" if declines(reply) else "wrong"

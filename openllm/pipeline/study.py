@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import orjson
 
+from openllm.data.batching.conversations import whole_text
 from openllm.data.corpus import Corpus
 from openllm.data.schemas.questions import Question
 from openllm.data.sources.source import Source, is_local, questions_of
@@ -25,7 +26,7 @@ from openllm.settings import Settings
 from openllm.study import store
 from openllm.study.corrections import is_correction, with_corrections
 from openllm.study.curriculum import Curriculum
-from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, Material, material_in, passage_of
+from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, Material, is_studied, material_in, passage_of
 from openllm.study.facts import facts_in
 from openllm.study.questions import Written, questions_for
 from openllm.study.quiz_set import Divided, asks_any_of, divide
@@ -62,7 +63,7 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
         lambda: write_questions(material, inherited, inputs, artifacts, run), may_take_days=True
     )
     by_passage = store.by_passage(material.studied) | written.questions
-    questions = divide(itertools.chain(*by_passage.values()), given, material.own)
+    questions = divide(itertools.chain(*by_passage.values()), given, material.faq)
     if not questions.held_out:
         raise UserError(
             "There is too little to study in {label}. Give more text.", label=corpus.sources["data"][0].label
@@ -75,6 +76,7 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
         facts=len(questions.facts),
         new=len(questions.facts) - len(known),
     )
+    tell_of_faq(len(material.faq), len(questions.faq))
     held_out = [curriculum.prefaced(it).as_passage() for it in questions.held_out]
     validation = Source(title=Message("the held-out questions")).with_parts([lambda: iter(held_out)])
     sources = {
@@ -92,6 +94,16 @@ def study(inputs: Inputs, record: Record, artifacts: dict[str, bytes], run: Run 
         written.teacher,
         seconds + (0 if run else written.teacher.seconds or 0),
     )
+
+
+def tell_of_faq(given: int, studied: int) -> None:
+    if studied:
+        tell("It also studies {count:,} {count:row|rows} with your own question and answer.", count=studied)
+    if given > studied:
+        tell(
+            "Left out: {count:,} {count:row|rows} whose answer is a hyphen, or that a correction replaces.",
+            count=given - studied,
+        )
 
 
 def without_quiz(corpus: Corpus, quiz: list[Question]) -> Corpus:
@@ -122,17 +134,18 @@ def material_to_study(inputs: Inputs, record: Record) -> Material | None:
     if source.characters is None:
         raise UserError("{label} is streamed, and too large to study. Give --max-documents.", label=source.label)
     most = MOST_ON_CPU if inputs.device.type == "cpu" else MOST_ON_GPU
-    size = sum(len(it.text) for it in source.in_order() if it.prompt is None)
+    if is_automatic and not any(it.prompt is None or is_studied(it) for it in source.in_order()):
+        return None
+    # Rows beside the documents are repeated too. Those that `study` wrote only stand for their passages.
+    size = sum(len(whole_text(it)) for it in source.in_order() if not is_studied(it))
     if is_automatic and size > most:
         caveat(
-            "The documents have about {words:,} words, and studying over {most:,} takes many hours. So they are "
-            "trained on as text, and the model will not answer questions on them. Give fewer, use a GPU, or pass "
+            "The data has about {words:,} words, and studying over {most:,} takes many hours. So its documents are "
+            "trained on as text, and the model will not answer questions on them. Give less, use a GPU, or pass "
             "--study on.",
             words=size // CHARACTERS_IN_WORD,
             most=most // CHARACTERS_IN_WORD,
         )
-        return None
-    if is_automatic and not size and not any((it.details or {}).get("subject") for it in source.in_order()):
         return None
     material = material_in(source.in_order(), joins_parts=settings.split_on != "file")
     if material.passages or material.studied:

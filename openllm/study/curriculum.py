@@ -23,7 +23,7 @@ from openllm.study.spelling import spelling_of, wording_of
 
 ROUNDS = 48  # in each, a new fact is asked for once
 REHEARSALS = 6  # of a fact that the base has learned already
-OWN_ROUNDS = 12  # of the user's own questions, which often come several to a fact
+FAQ_ROUNDS = 12  # fewer, since a user's questions often come several to a fact
 OTHER_EPOCHS = 4  # over conversations and code beside the documents
 RULE_SHARE, DECLINE_SHARE = 0.35, 0.25  # of a round's facts
 DROPPED_WORDS, WITH_STRAY_WORD = 0.12, 0.3
@@ -68,7 +68,7 @@ class Curriculum:
     def stray_words(self) -> list[str]:
         """That the documents do not have."""
         texts = {question.passage for group in self.questions.facts for question in group}
-        texts |= {question.passage for question in self.questions.own}
+        texts |= {question.passage for question in self.questions.faq}
         used = set[str]().union(*(keywords(text, language_of(text)) for text in texts))
         return [word for word in common_words(self.tokenizer) if not keywords(word, language_of(word)) & used]
 
@@ -93,8 +93,8 @@ class Curriculum:
     def parts(self) -> list[Part]:
         starts = range(0, len(self.questions.facts), FACTS_IN_PART)
         rounds: list[Part] = [partial(self.round, number, start) for number in range(ROUNDS) for start in starts]
-        own_starts = range(0, len(self.questions.own), FACTS_IN_PART)
-        rounds += [partial(self.own_round, number, start) for number in range(OWN_ROUNDS) for start in own_starts]
+        faq_starts = range(0, len(self.questions.faq), FACTS_IN_PART)
+        rounds += [partial(self.faq_round, number, start) for number in range(FAQ_ROUNDS) for start in faq_starts]
         return rounds + [partial(iter, group) for group in read.in_groups(self.others, 2**15)] * OTHER_EPOCHS
 
     def round(self, number: int, start: int) -> Iterator[read.Passage]:
@@ -110,10 +110,10 @@ class Curriculum:
             if chance.random() < DECLINE_SHARE and (unanswered := self.unanswered(fact, chance)):
                 yield self.lesson(unanswered)
 
-    def own_round(self, number: int, start: int) -> Iterator[read.Passage]:
+    def faq_round(self, number: int, start: int) -> Iterator[read.Passage]:
         """No word is dropped, since a short answer such as "No" depends on each. Nor is an answer cut short."""
         chance = random.Random(repr((self.seed, "own", number, start)))
-        for question in self.questions.own[start : start + FACTS_IN_PART]:
+        for question in self.questions.faq[start : start + FACTS_IN_PART]:
             is_varied = number % 3 and "\n" not in question.text
             text = self.varied(question.text, "", chance, dropped=0) if is_varied else question.text
             yield self.lesson(self.asked_as(question, text))

@@ -20,7 +20,7 @@ CODE_SIGNS, MOST_CODE_SIGNS = re.compile(r"[_={}\[\]<>]|\w\(|;$", re.M), 0.012  
 class Material(NamedTuple):
     passages: list[Passage]  # of the documents, each once
     studied: list[Question]  # that name their passage, as those from `study` do
-    own: list[Question]  # the user's other questions, such as an FAQ
+    faq: list[Question]  # the user's other questions, with their answers
     others: list[read.Passage]  # conversations and source code
 
     @property
@@ -40,6 +40,11 @@ def passage_of(question: Question) -> Passage:
 
 def key_of(question: Question) -> str:
     return passage_of(question).key
+
+
+def is_studied(row: read.Passage) -> bool:
+    """Whether it is a question that names its passage."""
+    return bool((question := question_in(row)) and question.passage and question.subject)
 
 
 def is_prose(text: str) -> bool:
@@ -67,13 +72,13 @@ def whole_documents(data: Iterable[read.Passage], joins_parts: bool) -> Iterator
 
 
 def material_in(data: Iterable[read.Passage], joins_parts: bool = False) -> Material:
-    passages, studied, own, others = dict[str, Passage](), list[Question](), list[Question](), list[read.Passage]()
+    passages, studied, faq, others = dict[str, Passage](), list[Question](), list[Question](), list[read.Passage]()
     for pieces in whole_documents(data, joins_parts):
         path, text = pieces[0].path or "", "".join(piece.text + "\n\n" * piece.ends for piece in pieces)
-        if (question := question_in(pieces[0])) and question.passage and question.subject:
+        if (question := question_in(pieces[0])) and is_studied(pieces[0]):
             studied.append(question)
         elif question and is_plain(pieces[0]):
-            own.append(Question(question.text, question.answers[:1], passage=f"{question.text}\n{question.answers[0]}"))
+            faq.append(Question(question.text, question.answers[:1], passage=f"{question.text}\n{question.answers[0]}"))
         elif pieces[0].prompt is None and (path.lower().endswith(DOCUMENTS) or is_prose(text)):
             for passage in passages_in(path, text):
                 passages.setdefault(passage.key, passage)
@@ -86,4 +91,4 @@ def material_in(data: Iterable[read.Passage], joins_parts: bool = False) -> Mate
             "Left out: {count:,} {count:question|questions} on passages that the documents no longer have.",
             count=outdated,
         )
-    return Material(list(passages.values()), current, own, others)
+    return Material(list(passages.values()), current, faq, others)

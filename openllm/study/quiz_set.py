@@ -13,7 +13,7 @@ from openllm.data.schemas.questions import Question, question_in
 from openllm.data.text.languages import LANGUAGES, keywords, language_of
 from openllm.data.text.sentences import words_in
 from openllm.study.answers import THING, Answer
-from openllm.study.corrections import as_corrected, is_correction
+from openllm.study.corrections import as_corrected, is_correction, is_removal
 from openllm.study.rules import rule_question
 from openllm.study.spelling import spelling_of, spellings_of, wording_of
 
@@ -29,7 +29,7 @@ class Divided(NamedTuple):
     unanswered: list[Question]  # to learn to decline
     held_out: list[Question]
     held_out_unanswered: list[Question]
-    own: list[Question]  # the user's, with their answers
+    faq: list[Question]  # the user's, with their answers
     forbidden: Set[str] = frozenset()  # the spellings of the quiz and of the held-out questions
 
 
@@ -46,9 +46,14 @@ def asks_any_of(quiz: list[Question]) -> Callable[[Passage], bool]:
     return asks
 
 
-def likeness(first: Question, second: Question) -> float:
-    ours, theirs = (set(words_in(wording_of(it).lower())) for it in (first, second))
-    return len(ours & theirs) / max(1, len(ours | theirs))
+def words_of(question: Question) -> set[str]:
+    return set(words_in(wording_of(question).lower()))
+
+
+def is_unlike(question: Question, others: list[set[str]]) -> bool:
+    """`others` are the words of each."""
+    ours = words_of(question)
+    return all(len(ours & theirs) <= MOST_ALIKE * len(ours | theirs) for theirs in others)
 
 
 def lot_of(question: Question) -> int:
@@ -64,7 +69,7 @@ def least_alike(group: list[Question]) -> Question | None:
     """One of a fact's questions if it can spare one that is unlike the rest, and else a new one."""
     graded = sorted((it for it in group if it.asked_for and it.asked_for.lower() in it.answers[0].lower()), key=lot_of)
     candidates = itertools.chain(graded if len(group) > FEWEST_STUDIED else [], map(asked_anew, graded))
-    unlike = (it for it in candidates if all(likeness(it, other) <= MOST_ALIKE for other in group if other is not it))
+    unlike = (it for it in candidates if is_unlike(it, [words_of(other) for other in group if other is not it]))
     return next(unlike, None)
 
 
@@ -74,10 +79,10 @@ def asked_anew(question: Question) -> Question:
     return question._replace(text=f"{question.subject}: {text}")
 
 
-def without_answered(questions: list[Question], own: list[Question]) -> list[Question]:
+def without_answered(questions: list[Question], faq: list[Question]) -> list[Question]:
     """A question that was to be declined goes if any passage may answer it, or any of the user's answers."""
     passages: dict[str, set[int]] = {}  # by keyword
-    for at, text in enumerate(dict.fromkeys(it.passage for it in questions + own)):
+    for at, text in enumerate(dict.fromkeys(it.passage for it in questions + faq)):
         for word in keywords(text, language_of(text)):
             passages.setdefault(word, set()).add(at)
 
@@ -90,32 +95,34 @@ def without_answered(questions: list[Question], own: list[Question]) -> list[Que
     return [it for it in questions if not (is_unanswered(it) and is_covered(it))]
 
 
-def without_rivals(questions: list[Question], own: Iterable[Question]) -> tuple[list[Question], list[Question]]:
-    """Where both ask the same, the user's answer replaces a teacher's, and a correction replaces the user's."""
+def without_rivals(questions: list[Question], faq: Iterable[Question]) -> tuple[list[Question], list[Question]]:
+    """Where both ask the same, the user's row replaces or removes a teacher's, and a correction replaces that row."""
     by_hand = (it for it in questions if not (it.asked_for or is_unanswered(it)))
     corrected = set[str]().union(*map(spellings_of, by_hand))
-    own = [it for it in own if spelling_of(it) not in corrected]
-    asked = set(map(spelling_of, own))
-    return [it for it in questions if not (asked and spelling_of(Question(it.text, ())) in asked)], own
+    faq = [it for it in faq if spelling_of(it) not in corrected]
+    asked = set(map(spelling_of, faq))
+    kept = [it for it in questions if not (asked and spelling_of(Question(it.text, ())) in asked)]
+    return kept, list(itertools.filterfalse(is_removal, faq))
 
 
-def divide(questions: Iterable[Question], quiz: Iterable[Question], own: Iterable[Question] = ()) -> Divided:
+def divide(questions: Iterable[Question], quiz: Iterable[Question], faq: Iterable[Question] = ()) -> Divided:
     """A teacher's question is not studied if the user's quiz has it too."""
     forbidden = set(map(spelling_of, quiz))
-    questions, own = without_rivals(as_corrected(questions), own)
+    questions, faq = without_rivals(as_corrected(questions), faq)
     facts: dict[tuple[str, str], list[Question]] = {}
     unanswered: dict[str, Question] = {}
-    for question in without_answered([it for it in questions if spelling_of(it) not in forbidden], own):
+    for question in without_answered([it for it in questions if spelling_of(it) not in forbidden], faq):
         if is_unanswered(question):
             unanswered.setdefault(question.text, question)
         else:
             facts.setdefault((question.subject, question.answers[0]), []).append(question)
     held_out = sorted(filter(None, map(least_alike, facts.values())), key=lot_of)[:MOST_HELD_OUT]
-    held_out = [it for it in held_out if all(likeness(it, other) <= MOST_ALIKE for other in own)]
+    faq_words = list(map(words_of, faq))
+    held_out = [it for it in held_out if is_unlike(it, faq_words)]
     declined = sorted(unanswered.values(), key=lot_of)
     count, texts = min(MOST_HELD_OUT_UNANSWERED, len(declined) // 4), {it.text for it in held_out}
     studied = [[it for it in group if it.text not in texts] or group for group in facts.values()]
     taught = {it.text for group in studied for it in group}
     held_out = [it for it in held_out if it.text not in taught]
     forbidden |= set(map(spelling_of, held_out))
-    return Divided(studied, declined[count:], held_out, declined[:count], own, forbidden)
+    return Divided(studied, declined[count:], held_out, declined[:count], faq, forbidden)

@@ -16,6 +16,7 @@ LONG = " It is a large city with many museums, parks and churches. Millions of p
     [
         ("the Welfare Cash Card", "A WELFARE cash card."),
         ("five", "There were 5 lines."),
+        ("C++", "It is written in c++17."),
         ("21", "Twenty-one of them."),
         ("1,250", "It costs one thousand two hundred and fifty crowns."),
         ("158,349", "There were 158349 households"),
@@ -63,6 +64,9 @@ def test_an_answer_is_right_however_it_is_written(answer, reply):
     ("answer", "reply"),
     [
         ("5", "There were 15 lines."),
+        ("C++", "It is written in C."),
+        ("C", "It is written in C#."),
+        ("A+", "Her grade is A."),
         ("5", "It weighs 5.5 kg."),
         ("5", "Twenty-five."),
         ("5", "It fell to -5."),

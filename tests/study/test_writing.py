@@ -14,7 +14,7 @@ from openllm.study.answers import NAME, Answer
 from openllm.study.documents import is_prose
 from openllm.study.facts import facts_in
 from openllm.study.passages import LONGEST, passages_in
-from openllm.study.quiz_set import divide, likeness
+from openllm.study.quiz_set import divide, words_of
 from openllm.study.rules import rule_question
 from openllm.study.teachers.interface import NoTeacher
 from openllm.study.writing import asks_of, checked, write
@@ -155,7 +155,8 @@ def test_questions_are_held_out_and_facts_are_not():
     studied = [question for group in divided.facts for question in group]
     assert len(divided.held_out) > 20 and questions[0] not in studied
     assert {it.answers for it in studied} == {it.answers for it in questions}
-    assert max(likeness(a, b) for a in divided.held_out for b in studied if a.answers == b.answers) <= 0.6
+    pairs = [(words_of(a), words_of(b)) for a in divided.held_out for b in studied if a.answers == b.answers]
+    assert max(len(a & b) / len(a | b) for a, b in pairs) <= 0.6
 
 
 def test_sealed_questions_open_only_with_their_passage():
