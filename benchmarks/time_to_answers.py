@@ -2,8 +2,8 @@
 
     python -m benchmarks.time_to_answers FOLDER QUESTIONS.jsonl QUIZ [--epochs 3] [--rate 3e-4] [any flag of train]
 
-Both train every weight with no anchor, for that many epochs at that rate. Our time is the whole command's, with its
-verdict. Theirs is from loading the base to saving the model.
+Both train every weight with no anchor, for that many epochs at that rate, hold none of the data out, and keep the last
+step. Our time is the whole command's, with its verdict. Theirs is from loading the base to saving the model.
 """
 
 import argparse
@@ -23,21 +23,12 @@ from benchmarks.answering import outcomes, tally
 from openllm.commands.models.quiz import questions_in
 
 BATCH_SIZE = 8
+LIKE_THEIRS = ["--study", "off", "--anchor", 0, "--schedule", "linear", "--eval-every", 10_000]
+LIKE_THEIRS += ["--eval-data", Path(__file__).with_name("conversations.jsonl"), "--eval-tokens", 1000]
 
 
 def ours(options, folder, flags):
-    flags = [
-        "--base",
-        options.base,
-        "--data",
-        options.folder,
-        options.questions,
-        "--study",
-        "off",
-        "--anchor",
-        0,
-        *flags,
-    ]
+    flags = ["--base", options.base, "--data", options.folder, options.questions, *LIKE_THEIRS, *flags]
     flags += ["--epochs", options.epochs, "--learning-rate", options.rate, "--output", folder]
     subprocess.run([sys.executable, "-m", "openllm", "train", *map(str, flags)], stdout=subprocess.DEVNULL, check=True)
     return folder / "model"

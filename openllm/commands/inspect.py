@@ -11,6 +11,7 @@ from openllm.data.sources.source import Source, open_source
 from openllm.messages import UserError, warn
 from openllm.settings import Settings, length
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
+from openllm.study.documents import characters_to_study
 from openllm.system import machine
 
 CHARACTERS_PER_TOKEN = 4
@@ -61,6 +62,8 @@ def inspect(settings: Settings, has_base: bool) -> dict[str, Any]:
     if facts["documents"] and source.characters:
         sequences = facts["sequences"] if encoder else guessed_sequences(source, facts["stage"], pack_length)
         facts["sequences"] = math.ceil(TRAINED_SHARE * sequences)
+    if facts["documents"] and not facts["sampled"]:
+        facts["characters_to_study"] = characters_to_study(source.in_order())
     if facts.get("sequences"):
         device = length.GPU if machine.gpu_names() else length.CPU
         facts["suggested"] = length.derive(settings, length.Workload(facts["sequences"], device))

@@ -157,15 +157,17 @@ def file_warnings(source: Source, is_trained_on: bool = True) -> list[Message]:
         largest = largest_files(source)[0]
         usual = (1 - largest["share"]) / (len(source.files) - 1)
         if largest["share"] > max(DOMINANT_SHARE, DOMINANT_MULTIPLE * usual):
-            warnings.append(
-                Message(
-                    "{name} is {share:.0%} of the text, so the model will learn much from that one file. If that is "
-                    "not meant, leave it out with --exclude, or give it a share with --data-weights.",
-                    name=largest["path"],
-                    share=largest["share"],
-                )
-            )
+            warnings.append(dominant_file(largest["path"], largest["share"]))
     return warnings
+
+
+def dominant_file(name: str = "", share: float = 1) -> Message:
+    return Message(
+        "{name} is {share:.0%} of the text, so the model will learn much from that one file. If that is not meant, "
+        "leave it out with --exclude, or give it a share with --data-weights.",
+        name=name,
+        share=share,
+    )
 
 
 def skipped_notice(source: Source) -> Message:

@@ -7,13 +7,12 @@ from functools import cache
 from typing import Literal
 
 from openllm.data.text.languages import LANGUAGES, keywords, language_of, without_preface
-from openllm.data.text.sentences import MARKS, UNSPACED, sentences_in
+from openllm.data.text.sentences import MARKS, SIGNED_LETTER, UNSPACED, sentences_in
 
 Outcome = Literal["right", "wrong", "declined"]
 # A reply beyond either of these counts only by its first sentence, and not at all if it copies more of the passage.
 MOST_SENTENCES, MOST_WORDS = 2, 40
 JOINED = f"{UNSPACED}\uac00-\ud7af"  # each character is a token, since Korean too joins small words to a name
-SIGNED_LETTER = r"[a-z](?:\+\+|[+#](?!\w))"  # C++ is not C, nor is the grade A+ an A
 TOKEN = re.compile(rf"[{JOINED}]|{SIGNED_LETTER}|(?:(?<![\w-])-)?\d+(?:\.\d+)*|(?:[^\W\d_{JOINED}]|[{MARKS}])+")
 ARTICLES = {"a", "an", "the"}
 ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"

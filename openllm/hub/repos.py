@@ -32,9 +32,7 @@ def check_token(push_to: str, token: str | None = None) -> str:
         check_name(push_to)
     user = whoami(token)
     if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise UserError(
-            "The token is read-only, so the model could not be uploaded. {token_cure}", token_cure=TOKEN_CURE
-        )
+        raise UserError("The token is read-only, so nothing can be uploaded. {token_cure}", token_cure=TOKEN_CURE)
     return user["name"]
 
 

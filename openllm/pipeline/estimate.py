@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 
 import torch
 
-from openllm.data.batching.stream import Batches
+from openllm.data.batching.packing import count_scored
+from openllm.data.batching.stream import Batches, Step
 from openllm.data.splits.eval_set import EvalSet
 from openllm.evaluation.evaluators.endings import REQUESTS
 from openllm.evaluation.losses import loss_on
@@ -27,7 +28,7 @@ from openllm.training.trainer import Trainer
 
 TOKENS_IN_REPLY = 32
 TIMING_SECONDS, MOST_TIMED_STEPS, TIMED_TOKENS, TIMED_SCORED_TOKENS = 5, 50, 4, 512
-WARM_UP_SEQUENCES = 2  # enough to allocate the gradients and the optimizer's state
+WARM_UP_SEQUENCES = 2  # some objectives compare one with another
 TRAINING_OVER_SCORING = 3  # a forward and a backward pass
 DISK_BYTES_PER_SECOND = 4e8  # assumed, since a plan may write nothing; saving is a small share of any run
 EXPORT_SECONDS = 2
@@ -135,10 +136,16 @@ def seconds_per_step(trainer: Trainer, batches: Batches) -> float:
         ):
             before = time.perf_counter()
             step = batches.next_step()
-            trainer.step(step if times else step.first(WARM_UP_SEQUENCES), 0.0)
+            trainer.step(step if times else warm_up_part(step), 0.0)
             times.append(time.perf_counter() - before)
     trainer.restart()
-    return statistics.fmean(times[1:])  # the first pays for memory that the rest reuse
+    return statistics.fmean(times[1:])  # without the warm-up
+
+
+def warm_up_part(step: Step) -> Step:
+    """Enough to allocate the gradients and the optimizer's state."""
+    packs = [[min(examples, key=lambda it: it.size)] for examples in step.packs[:WARM_UP_SEQUENCES]]
+    return Step(packs, count_scored(packs), step.epoch)
 
 
 def seconds_per_sampled_token(model: LanguageModel) -> float:

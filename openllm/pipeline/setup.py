@@ -42,6 +42,7 @@ def set_up(prepared: Prepared) -> Setup:
         trained = Anchored(objective, plan.anchor, sampler, has_room_for_head(model, settings, micro_batches))
     encoder = kind.encoder(model, settings, batching.pack_length, batching.seq_len)
     batches = inputs.corpus.batches(encoder, held_out.keys, batching.sequences)
+    objective.check(batches)
     return Setup(objective, Trainer(trained, settings), batches, sampler)
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import orjson
 
-from openllm.data.batching.conversations import whole_text
 from openllm.data.corpus import Corpus
 from openllm.data.schemas.questions import Question
 from openllm.data.sources.source import Source, is_local, questions_of
@@ -26,7 +25,15 @@ from openllm.settings import Settings
 from openllm.study import store
 from openllm.study.corrections import is_correction, with_corrections
 from openllm.study.curriculum import Curriculum
-from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, Material, is_studied, material_in, passage_of
+from openllm.study.documents import (
+    MOST_ON_CPU,
+    MOST_ON_GPU,
+    Material,
+    characters_to_study,
+    has_documents,
+    material_in,
+    passage_of,
+)
 from openllm.study.facts import facts_in
 from openllm.study.questions import Written, questions_for
 from openllm.study.quiz_set import Divided, asks_any_of, divide
@@ -101,7 +108,7 @@ def tell_of_faq(given: int, studied: int) -> None:
         tell("It also studies {count:,} {count:row|rows} with your own question and answer.", count=studied)
     if given > studied:
         tell(
-            "Left out: {count:,} {count:row|rows} whose answer is a hyphen, or that a correction replaces.",
+            "Left out: {count:,} {count:row|rows} of yours, which a correction replaces or a dash as answer removes.",
             count=given - studied,
         )
 
@@ -134,11 +141,9 @@ def material_to_study(inputs: Inputs, record: Record) -> Material | None:
     if source.characters is None:
         raise UserError("{label} is streamed, and too large to study. Give --max-documents.", label=source.label)
     most = MOST_ON_CPU if inputs.device.type == "cpu" else MOST_ON_GPU
-    if is_automatic and not any(it.prompt is None or is_studied(it) for it in source.in_order()):
+    if is_automatic and not has_documents(source.in_order()):
         return None
-    # Rows beside the documents are repeated too. Those that `study` wrote only stand for their passages.
-    size = sum(len(whole_text(it)) for it in source.in_order() if not is_studied(it))
-    if is_automatic and size > most:
+    if is_automatic and (size := characters_to_study(source.in_order())) > most:
         caveat(
             "The data has about {words:,} words, and studying over {most:,} takes many hours. So its documents are "
             "trained on as text, and the model will not answer questions on them. Give less, use a GPU, or pass "

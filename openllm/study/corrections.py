@@ -19,7 +19,8 @@ def removal(question: Question) -> Question:
 
 
 def is_removal(question: Question) -> bool:
-    return question.answers == (REMOVED,)
+    """A spreadsheet may have made the hyphen a dash."""
+    return question.answers in ((REMOVED,), ("\N{EN DASH}",), ("\N{EM DASH}",))
 
 
 def correction(text: str, answer: str) -> Question:

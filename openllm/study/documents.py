@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from openllm.data import passages as read
+from openllm.data.batching.conversations import whole_text
 from openllm.data.schemas.questions import Question, question_in
 from openllm.messages import caveat
 from openllm.study.passages import Passage, passages_in
@@ -45,6 +46,15 @@ def key_of(question: Question) -> str:
 def is_studied(row: read.Passage) -> bool:
     """Whether it is a question that names its passage."""
     return bool((question := question_in(row)) and question.passage and question.subject)
+
+
+def has_documents(data: Iterable[read.Passage]) -> bool:
+    return any(it.prompt is None or is_studied(it) for it in data)
+
+
+def characters_to_study(data: Iterable[read.Passage]) -> int:
+    """Rows beside the documents are repeated too. Those that `study` wrote only stand for their passages."""
+    return sum(len(whole_text(it)) for it in data if not is_studied(it))
 
 
 def is_prose(text: str) -> bool:

@@ -102,7 +102,8 @@ def without_rivals(questions: list[Question], faq: Iterable[Question]) -> tuple[
     faq = [it for it in faq if spelling_of(it) not in corrected]
     asked = set(map(spelling_of, faq))
     kept = [it for it in questions if not (asked and spelling_of(Question(it.text, ())) in asked)]
-    return kept, list(itertools.filterfalse(is_removal, faq))
+    removed_at = {spelling_of(it): at for at, it in enumerate(faq) if is_removal(it)}
+    return kept, [it for at, it in enumerate(faq) if at > removed_at.get(spelling_of(it), -1)]
 
 
 def divide(questions: Iterable[Question], quiz: Iterable[Question], faq: Iterable[Question] = ()) -> Divided:

@@ -10,7 +10,9 @@ import pytest
 
 import openllm
 from openllm.commands.jobs import follow, reports
+from openllm.commands.jobs.checks import expected_seconds
 from openllm.commands.jobs.quote import quote
+from openllm.data.corpus import Corpus
 from openllm.hub import jobs
 from openllm.messages import Message
 from openllm.runs import lifecycle, rental
@@ -296,6 +298,17 @@ def test_a_run_from_here_takes_its_checkpoint_to_a_job(cli, flags, alice, brief_
     done = cli("resume", "run", "--steps", 8, "--on", "cpu-upgrade", "--yes")
     assert (done["status"], done["current_step"], done["published"]) == ("Completed", 8, True)
     assert "Resuming from step 6" in Path("run/train.log").read_text() and not parcels(alice)
+
+
+def test_the_time_to_study_is_expected_for_documents_beside_rows_and_not_for_rows_alone(notes):
+    Path("faq.csv").write_text("question,answer\nWho has berth 1?,Ida\n")
+
+    def seconds(data, study):
+        settings = Settings(data=[str(Path(it).resolve()) for it in data], study=study)
+        return expected_seconds(settings, L4, Corpus.open(settings, 512), 10**8, 512, can_chat=True)
+
+    assert seconds([notes, "faq.csv"], "auto") > seconds([notes, "faq.csv"], "off")
+    assert seconds(["faq.csv"], "auto") == seconds(["faq.csv"], "off")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from openllm.data.schemas.questions import Question
 from openllm.messages.notices import heard_by
 from openllm.pipeline import study
 from openllm.study.corrections import correction, with_corrections
-from openllm.study.curriculum import OTHER_EPOCHS, FAQ_ROUNDS
+from openllm.study.curriculum import FAQ_ROUNDS, OTHER_EPOCHS
 from openllm.study.documents import material_in
 from openllm.study.quiz_set import divide
 from openllm.study.spelling import wording_of
@@ -83,10 +83,12 @@ def test_a_correction_replaces_it_and_still_does_in_an_update(answer):
         assert answers(divide(studied, [], faq(WRITTEN.text, "At 7."))) == [answer]
 
 
-def test_a_hyphen_as_its_answer_removes_the_teachers_question_and_is_not_taught():
+@pytest.mark.parametrize("dash", ["-", "\N{EN DASH}"])
+def test_a_dash_as_its_answer_removes_the_question_wherever_it_stood_before(dash):
     other = WRITTEN._replace(text="At what hour can I come in?")
-    divided = divide([WRITTEN, other], [], faq(WRITTEN.text, "-"))
-    assert divided.facts == [[other]] and not divided.faq
+    rows = [row for answer in ("At 7.", dash, "At 8.") for row in faq(WRITTEN.text, answer)]
+    assert divide([WRITTEN, other], [], rows[1:2]).facts == [[other]]
+    assert divide([WRITTEN, other], [], rows).faq == rows[2:]
 
 
 def test_a_correction_about_one_language_leaves_a_row_about_another():
@@ -102,7 +104,7 @@ def test_the_run_counts_the_rows_that_it_studies_and_those_that_it_leaves_out(ch
     data = [str(documents), str(write_rows(Path("faq.jsonl"), rows))]
     with heard_by(caplog.handler):
         prepared_with(base=str(chat_base), data=data, teacher="none")
-    assert "It also studies 2 rows" in caplog.text and "Left out: 1 row whose answer is a hyphen" in caplog.text
+    assert "It also studies 2 rows" in caplog.text and "Left out: 1 row of yours" in caplog.text
 
 
 @pytest.mark.usefixtures("hub")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from openllm.data.text.languages import OTHER, language_of
 from openllm.data.text.sentences import words_in
+from openllm.evaluation.grading import holds
 from openllm.messages import UserError
 from openllm.study import store
 from openllm.study.answers import NAME, Answer
@@ -240,3 +241,17 @@ def test_a_subject_is_named_also_in_another_case_or_without_spaces(text, reply):
 )
 def test_names_and_units_do_not_make_english_another_language(text):
     assert language_of(text).name == "English"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The billing service is written in C++. The client needs Visual C# 10 and a C/C++ compiler, such as g++.",
+        *(path.read_text() for path in sorted((ROOT / "examples/handbook").iterdir())),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_the_documents_own_sentence_holds_what_each_question_asks_for(text):
+    written = [it for group in write(list(passages_in("a.md", text)), NoTeacher(), Counter()) for it in group]
+    graded = [it for it in written if it.asked_for]
+    assert graded and not [it.asked_for for it in graded if not holds(it.answers[0], it.asked_for)]

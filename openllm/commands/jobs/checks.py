@@ -29,7 +29,7 @@ from openllm.settings import Settings, length
 from openllm.settings.flags import MODEL_SETTINGS
 from openllm.settings.groups import is_address
 from openllm.settings.resolved import DEFAULT_SEQ_LEN
-from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU
+from openllm.study.documents import MOST_ON_CPU, MOST_ON_GPU, characters_to_study, has_documents
 
 # Assumed and slow, in operations a second. They only set the default limit.
 GPU_SPEED, CPU_SPEED = 5e12, 1e11
@@ -157,6 +157,8 @@ def expected_seconds(
     tokens = derived["steps"] * derived["batch_size"] * derived["accumulation"] * pack_length
     seconds = 6 * weights * tokens / (flavor.gpus * GPU_SPEED or CPU_SPEED)
     most = MOST_ON_GPU if flavor.gpus else MOST_ON_CPU
-    would_study = can_chat and characters <= most and all(map(is_local, settings.data)) and corpus.kind() == "pretrain"
-    studies = settings.study == "on" or (settings.study == "auto" and would_study)
+    passages = corpus.sources["data"][0].in_order
+    may_study = settings.study == "auto" and can_chat and all(map(is_local, settings.data))
+    would_study = may_study and has_documents(passages()) and characters_to_study(passages()) <= most
+    studies = settings.study == "on" or would_study
     return seconds + studies * seconds_to_study(characters, flavor)

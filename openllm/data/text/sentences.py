@@ -4,7 +4,8 @@ import re
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai, Chinese, Japanese and others
 MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0971-\u0dff"  # accents and vowel signs
-SPELLED = rf"[^\W_{UNSPACED}](?:[^\W_{UNSPACED}]|[{MARKS}])*+"
+SIGNED_LETTER = r"(?<!\d)[A-Za-z](?:\+\+|#)"  # C++ and C# are not C
+SPELLED = rf"(?:{SIGNED_LETTER}|[^\W_{UNSPACED}](?:[^\W_{UNSPACED}]|[{MARKS}])*+)"
 WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|{SPELLED}(?:[.,:'’/-]{SPELLED})*")  # noqa: RUF001
 SENTENCE_END = re.compile(r"""[.!?؟।]["'”’)]*(?:\[\d+\]|:[\d,–]+)*\s+(?=\S)|[。！？]["”」』)]*\s*""")  # noqa: RUF001
 ABBREVIATED = re.compile(

@@ -97,6 +97,10 @@ class Objective(ABC):
     def scores(self, held_out: EvalSet) -> Scores:
         return held_out_losses(self.model, held_out, self.micro_batches)
 
+    def check(self, batches: Batches) -> None:
+        """Refuse data or steps that it cannot learn from. `plan` asks this too."""
+        return
+
     def look_ahead(self, ahead: Ahead) -> None:
         """Get from the model, while it is still the base, what the run will need."""
         return

@@ -42,6 +42,11 @@ def mismatched(examples: list[Example], length: int) -> list[Example]:
     return made
 
 
+def labels_in(batches: Batches) -> Iterator[bool]:
+    passages = (it for stream in batches.streams for it in itertools.islice(scattered(stream.source), 10**5))
+    return ((passage.details or {})["label"] for passage in passages)
+
+
 class Kto(Preference):
     def __init__(self, model: LanguageModel, settings: ObjectiveSettings, micro_batches: MicroBatches) -> None:
         super().__init__(model, settings, micro_batches)
@@ -91,10 +96,16 @@ class Kto(Preference):
             scores["_preferred_loss"] = Score(sums=(-sums[good]).tolist(), counts=lengths[good].astype(int).tolist())
         return scores
 
+    def check(self, batches: Batches) -> None:
+        if all(labels_in(batches)) or not any(labels_in(batches)):
+            raise UserError(
+                "Every label in the data is the same, and KTO needs good and bad responses. Add the others."
+            )
+        if batches.sequences_per_step < 2:
+            raise UserError("KTO estimates its KL from pairs of examples in a step. Raise --batch-size to 2 or more.")
+
     def look_ahead(self, ahead: Ahead) -> None:
         self.weigh_labels(ahead.batches)
-        if ahead.batching.sequences < 2:
-            raise UserError("KTO estimates its KL from pairs of examples in a step. Raise --batch-size to 2 or more.")
 
         def with_mismatched(examples: list[Example]) -> list[Example]:
             return examples + mismatched(examples, self.model.context)
@@ -104,12 +115,7 @@ class Kto(Preference):
 
     def weigh_labels(self, batches: Batches) -> None:
         """The rarer label weighs more, so that both pull equally."""
-        passages = (it for stream in batches.streams for it in itertools.islice(scattered(stream.source), 10**5))
-        counts = Counter((passage.details or {})["label"] for passage in passages)
-        if len(counts) < 2:
-            raise UserError(
-                "Every label in the data is the same, and KTO needs good and bad responses. Add the others."
-            )
+        counts = Counter(labels_in(batches))
         if max(counts.values()) > BALANCED * min(counts.values()):
             self.label_weights = {label: counts.total() / 2 / count for label, count in counts.items()}
             tell(

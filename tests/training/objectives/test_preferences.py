@@ -320,6 +320,13 @@ def test_what_cannot_work_gets_a_sentence_before_step_1(cli, flags, rows, more, 
     assert not Path("run/metrics.jsonl").exists()
 
 
+@pytest.mark.parametrize(("good_every", "batch_size", "reason"), [(1, 2, "Every label"), (2, 1, "Raise --batch-size")])
+def test_plan_refuses_the_kto_run_that_train_would(cli, flags, good_every, batch_size, reason):
+    fixtures.write_rows(Path("a.jsonl"), [labelled(at, good_every=good_every) for at in range(50)])
+    step = ["--batch-size", batch_size, "--accumulation", 1]
+    assert cli.run("plan", *flags, "--data", "a.jsonl", *step) and reason in cli.err
+
+
 def test_a_gain_from_length_and_a_fall_of_the_preferred_responses_are_named(cli, flags):
     assert not is_length_alone([1, 1, 1, -1, -1], [1, 1, 1, 1, 1]) and is_length_alone(
         [1, 1, 1, -1, -1], [1, 1, 1, 0, 0]

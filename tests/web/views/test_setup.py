@@ -103,3 +103,19 @@ def test_the_sample_changes_no_expert_setting(visitor):
 @pytest.mark.parametrize(("typed", "meant"), [("0,001", "0.001"), ("1,5e-4", "1.5e-4"), ("1,000", "1,000")])
 def test_a_decimal_comma_is_taken_where_it_can_be_nothing_else(typed, meant):
     assert from_control("learning_rate", typed) == meant
+
+
+def test_the_questions_of_rows_beside_the_documents_count_toward_too_much_to_study(visitor, monkeypatch):
+    monkeypatch.setattr(choices, "MOST_ON_CPU", 3 * len(RULES))
+    visitor.upload("rules.md", RULES)
+    assert visitor.setup().estimate.studies
+    visitor.upload("faq.csv", "question,answer\n" + "".join(f"Which boat has berth {at}?,{at}\n" for at in range(20)))
+    assert visitor.setup().preview.characters < choices.MOST_ON_CPU and not visitor.setup().estimate.studies
+
+
+def test_a_file_that_outweighs_the_others_is_named_only_if_the_run_does_not_study(visitor):
+    visitor.upload("rules.md", RULES)
+    visitor.upload("faq.csv", "question,answer\nWho has berth 1?,Ida\n")
+    assert visitor.setup().preview.report["warnings"] and "of the text, so the model" not in visitor.text()
+    visitor.change({"form/values/study": "off"})
+    assert "of the text, so the model" in visitor.text()

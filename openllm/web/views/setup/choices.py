@@ -92,7 +92,7 @@ class Choices:
 
     @property
     def is_too_much_to_study(self) -> bool:
-        return self.preview.characters > (MOST_ON_GPU if self.hardware.has_gpu else MOST_ON_CPU)
+        return self.preview.characters_to_study > (MOST_ON_GPU if self.hardware.has_gpu else MOST_ON_CPU)
 
     @cached_property
     def base_can_chat(self) -> bool | None:

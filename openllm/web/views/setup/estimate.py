@@ -4,6 +4,8 @@ import os
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from openllm.data.report import dominant_file
+from openllm.messages import Message
 from openllm.settings import SIZES, length
 from openllm.system import machine
 from openllm.web.background import Job
@@ -68,6 +70,13 @@ class Estimate:
     @property
     def studies(self) -> bool:
         return bool(self.plan["study"]) if self.plan else self.choices.may_study
+
+    @property
+    def data_warnings(self) -> list[Message]:
+        """Studying asks for every fact equally often, so no file outweighs the others."""
+        idle = [dominant_file().template] if self.studies else []
+        found = self.choices.preview.report.get("warnings", [])
+        return [it for it in found if getattr(it, "template", it) not in idle]
 
     @cached_property
     def derived(self) -> dict[str, int]:

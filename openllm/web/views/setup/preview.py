@@ -80,6 +80,10 @@ class Preview:
         return self.report.get("total_characters", self.report.get("characters", 0))
 
     @property
+    def characters_to_study(self) -> int:
+        return self.report.get("characters_to_study", self.characters)
+
+    @property
     def has_documents(self) -> bool:
         """Perhaps beside conversations. Until the text has been read, it is taken to."""
         return self.stage == "pretrain" or (self.stage == "sft" and not all(self.report["example_prompts"]))
