@@ -1,6 +1,6 @@
 """What a user waits for in a short default run: the share of the steps, `plan`, and a machine that is busy.
 
-    python -m benchmarks.waiting [--base M] [--data D] [--steps 20] [--busy]
+    python -m benchmarks.waiting [--base M] [--data D | --paragraphs 700] [--steps 20] [--busy]
 
 Run it from another release's checkout, with this file copied there, for that release's figures.
 """
@@ -40,6 +40,7 @@ def whole_command(flags, run):
     steps, size = step_seconds(run), sum(path.stat().st_size for path in run.rglob("*") if path.is_file())
     print(f"{run.name}: {seconds:.0f} s, {sum(steps) / seconds:.0%} in steps; it leaves {size / 1e9:.1f} GB")
     as_steps = planning / statistics.fmean(steps)
+    print(f"  a step has {plan['batch_size'] * plan['accumulation']} sequences")
     print(f"  plan said {plan['seconds']:.0f} s, and took {planning:.0f} s, as {as_steps:.1f} steps do")
     print("  expected:", plan.get("phases"))
     print("  found:", *re.findall(r"\d (\D+ took [\d.]+ s)", (run / "train.log").read_text()), sep="\n    ", flush=True)
@@ -62,7 +63,8 @@ def beside_busy_process(flags, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--data", help="by default, 700 paragraphs of Python's manual")
+    parser.add_argument("--data", help="by default, the first --paragraphs of Python's manual")
+    parser.add_argument("--paragraphs", type=int, default=700, help="more make the default step larger")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument(
         "--busy", action="store_true", help="only compare a step's time with and without a busy process"
@@ -71,7 +73,9 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["HF_ASSETS_CACHE"] = str(folder / "cache")
-        data = options.data or corpora.write_rows(folder / "manual.jsonl", corpora.python_manual()[:700])
+        data = options.data or corpora.write_rows(
+            folder / "manual.jsonl", corpora.python_manual()[: options.paragraphs]
+        )
         flags = ["--base", options.base, "--data", data, "--stage", "pretrain"]
         if options.busy:
             return beside_busy_process(flags, folder)
