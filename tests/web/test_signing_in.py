@@ -13,7 +13,7 @@ from openllm.runs.folder import READY
 from openllm.web import access
 from openllm.web.server import credentials
 from tests.support.browsing import button, click, control, entry, go_to, reaches, runs, unfold, upload
-from tests.support.commands import wait_for
+from tests.support.commands import wait_for, wait_for_step
 from tests.web.test_hosting import connect, progress
 
 # The server, with the Hub asked who a caller is every second in place of every ten minutes.
@@ -98,6 +98,7 @@ def test_with_the_hub_down_the_owner_still_stops_a_run_and_saves_its_model(serve
     control(page, "Anchor").fill("0")  # or the base would first write text for all those steps
     click(page, "Start")
     expect(page.locator("#run")).to_contain_text("Time left")
+    wait_for_step(runs()[-1], 1)  # the time left shows before that, when a stop would leave no model
     hub.fail("/", 503, 10**6)
     expect(page.get_by_text("The Hub cannot be reached. You are still signed in")).to_be_visible()
     page.reload()
