@@ -99,11 +99,11 @@ def without_rivals(questions: list[Question], faq: Iterable[Question]) -> tuple[
     """Where both ask the same, the user's row replaces or removes a teacher's, and a correction replaces that row."""
     by_hand = (it for it in questions if not (it.asked_for or is_unanswered(it)))
     corrected = set[str]().union(*map(spellings_of, by_hand))
-    faq = [it for it in faq if spelling_of(it) not in corrected]
-    asked = set(map(spelling_of, faq))
+    rows = [(spelling, it) for it in faq if (spelling := spelling_of(it)) not in corrected]
+    asked = {spelling for spelling, _ in rows}
     kept = [it for it in questions if not (asked and spelling_of(Question(it.text, ())) in asked)]
-    removed_at = {spelling_of(it): at for at, it in enumerate(faq) if is_removal(it)}
-    return kept, [it for at, it in enumerate(faq) if at > removed_at.get(spelling_of(it), -1)]
+    removed_at = {spelling: at for at, (spelling, it) in enumerate(rows) if is_removal(it)}
+    return kept, [it for at, (spelling, it) in enumerate(rows) if at > removed_at.get(spelling, -1)]
 
 
 def divide(questions: Iterable[Question], quiz: Iterable[Question], faq: Iterable[Question] = ()) -> Divided:
